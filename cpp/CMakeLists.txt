@@ -1,0 +1,58 @@
+include(cmake/find_cuda_headers.cmake)
+find_package(Threads REQUIRED)
+
+# The PTX as a string literal.
+set(ptx_file "${CMAKE_CURRENT_SOURCE_DIR}/kernels/kernels.ptx")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${ptx_file}")
+file(READ "${ptx_file}" ptx)
+file(CONFIGURE OUTPUT generated/kernels.ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"\n" @ONLY)
+
+add_library(streamcopy_internals INTERFACE)
+target_include_directories(streamcopy_internals INTERFACE include src kernels
+                           "${CMAKE_CURRENT_BINARY_DIR}/generated")
+target_include_directories(streamcopy_internals SYSTEM INTERFACE "${STREAMCOPY_CUDA_INCLUDE}")
+if(STREAMCOPY_NVTX_INCLUDE)
+  target_include_directories(streamcopy_internals SYSTEM INTERFACE "${STREAMCOPY_NVTX_INCLUDE}")
+endif()
+target_compile_features(streamcopy_internals INTERFACE cxx_std_20)
+target_link_libraries(streamcopy_internals INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(streamcopy_objects OBJECT ${core_sources})
+target_link_libraries(streamcopy_objects PUBLIC streamcopy_internals)
+
+add_library(streamcopy SHARED $<TARGET_OBJECTS:streamcopy_objects>)
+add_library(streamcopy::streamcopy ALIAS streamcopy)
+target_link_libraries(streamcopy PRIVATE streamcopy_internals)
+target_compile_features(streamcopy PUBLIC cxx_std_20)
+target_include_directories(streamcopy PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+                           $<INSTALL_INTERFACE:include>)
+
+file(GLOB sim_sources CONFIGURE_DEPENDS sim/*.cpp)
+add_library(streamcopy_sim MODULE ${sim_sources} src/support/waiting.cpp)
+target_link_libraries(streamcopy_sim PRIVATE streamcopy_internals)
+# The kernels read bytes as wider words.
+target_compile_options(streamcopy_sim PRIVATE -fno-strict-aliasing)
+add_dependencies(streamcopy streamcopy_sim)
+
+# Both have threads that outlive any dlclose.
+target_link_options(streamcopy PRIVATE LINKER:-z,nodelete)
+target_link_options(streamcopy_sim PRIVATE LINKER:-z,nodelete)
+
+install(TARGETS streamcopy EXPORT streamcopy LIBRARY DESTINATION lib)
+install(TARGETS streamcopy_sim LIBRARY DESTINATION lib)
+install(DIRECTORY include/ DESTINATION include)
+install(EXPORT streamcopy NAMESPACE streamcopy:: FILE streamcopy-config.cmake
+        DESTINATION lib/cmake/streamcopy)
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(streamcopy-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/streamcopy-config-version.cmake"
+        DESTINATION lib/cmake/streamcopy)
+
+if(STREAMCOPY_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/*.cpp)
+  add_executable(streamcopy_tests ${test_sources})
+  target_link_libraries(streamcopy_tests PRIVATE streamcopy_objects GTest::gtest_main)
+  add_dependencies(streamcopy_tests streamcopy_sim)
+endif()

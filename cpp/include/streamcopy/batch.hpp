@@ -1,0 +1,68 @@
+#pragma once
+
+#include <streamcopy/copy.hpp>
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+namespace streamcopy {
+
+struct piece {
+  void* dst{};
+  const void* src{};
+  std::size_t nbytes{};
+};
+
+enum class kernel_use : std::uint8_t {
+  automatic,  ///< By count, size and direction.
+  never,      ///< Keep the SMs free.
+  always,     ///< Throw if the kernel cannot serve the batch.
+};
+
+struct batch_options {
+  read_mode read{read_mode::automatic};
+  kernel_use kernel{kernel_use::automatic};
+  owner held{};
+  std::span<const dependency> after{};
+  /// Gaps of under 256 bytes between consecutive destinations may be overwritten, so that staged
+  /// pieces travel as one transfer.
+  bool padded_destinations{};
+  plan* explain_only{};  ///< If set, receives the route, and nothing is queued.
+};
+
+/// Copies independent pairs, in no fixed order among themselves, with the promises of `copy`.
+/// Overlapping destinations, and a source that overlaps any destination, are refused.
+STREAMCOPY_API transfer copy_batch(std::span<const view> dsts, std::span<const view> srcs,
+                                   stream_ref stream, batch_options options = {});
+
+/// The same for bare addresses. It trusts the caller that no pieces overlap. The table may be
+/// reused as soon as the call returns.
+STREAMCOPY_API transfer copy_pointers(std::span<const piece> pieces, stream_ref stream,
+                                      batch_options options = {});
+
+/// Integers in host or device memory. Host indices are read before the call returns.
+struct row_index {
+  const void* data{};
+  std::size_t count{};
+  std::ptrdiff_t stride_bytes{8};
+  std::uint8_t item_bytes{8};  ///< 1, 2, 4 or 8.
+  bool is_signed{true};
+};
+
+struct rows {
+  void* data{};
+  std::size_t count{};
+  std::ptrdiff_t pitch_bytes{};
+  std::optional<row_index> index{};  ///< Without one, rows 0, 1, 2...
+  bool on_device{};                  ///< As in `view`.
+};
+
+/// Copies row `src.index[i]` to row `dst.index[i]`. Host indices are checked for range, repeats
+/// and dependence before anything is queued. A device index that is out of range skips its row and
+/// makes `transfer::wait` throw; repeats among device indices are not detected.
+STREAMCOPY_API transfer copy_rows(const rows& dst, const rows& src, std::size_t row_bytes,
+                                  stream_ref stream, batch_options options = {});
+
+}  // namespace streamcopy

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <streamcopy/export.hpp>
+#include <streamcopy/plan.hpp>
+#include <streamcopy/stream.hpp>
+#include <streamcopy/transfer.hpp>
+#include <streamcopy/view.hpp>
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+namespace streamcopy {
+
+/// When a host source is read.
+enum class read_mode : std::uint8_t {
+  automatic,  ///< Pageable: before the call returns. Pinned: in stream order. Graph: each launch.
+  now,        ///< Before the call returns. A graph owns a snapshot.
+  stream,     ///< In stream order; the call may block. Graph: each launch.
+};
+
+/// Earlier work that a call must follow: a transfer, or all that a stream has queued.
+struct dependency {
+  transfer earlier{};
+  std::optional<stream_ref> stream{};
+  std::optional<int> device{};  ///< Whose default stream is meant, if `stream` is one.
+};
+
+struct copy_options {
+  read_mode read{read_mode::automatic};
+  owner held{};                         ///< Kept until the stream has passed the copy.
+  std::span<const dependency> after{};  ///< Waited for once the input is known to be good.
+};
+
+/// Copies in any direction, staging pageable memory. The two views must have equal sizes, and are
+/// paired in row-major order. A pageable destination is complete on return, unless the stream
+/// captures. Bad input throws before anything is queued.
+STREAMCOPY_API transfer copy(const view& dst, const view& src, stream_ref stream,
+                             copy_options options = {});
+
+inline transfer copy(void* dst, const void* src, std::size_t nbytes, stream_ref stream,
+                     copy_options options = {}) {
+  return copy(view{dst, nbytes}, view{src, nbytes}, stream, std::move(options));
+}
+
+/// What `copy` would do. It queues nothing, and throws what `copy` would throw for bad input.
+[[nodiscard]] STREAMCOPY_API plan explain(const view& dst, const view& src, stream_ref stream,
+                                          read_mode read = read_mode::automatic);
+
+}  // namespace streamcopy

@@ -1,0 +1,3 @@
+#pragma once
+
+#define STREAMCOPY_API __attribute__((visibility("default")))

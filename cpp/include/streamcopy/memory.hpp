@@ -1,0 +1,43 @@
+#pragma once
+
+#include <streamcopy/export.hpp>
+#include <streamcopy/stream.hpp>
+#include <streamcopy/transfer.hpp>
+
+#include <cstddef>
+#include <memory>
+
+namespace streamcopy {
+
+struct device_block {
+  std::shared_ptr<std::byte> data;  ///< Aligned to 256 bytes; null for zero bytes.
+  int device{};
+  transfer ready{};  ///< Other streams may use it after this.
+};
+
+/// Memory on the stream's device, never part of a graph. It is reused as soon as the last
+/// reference goes, so pass one as the `owner` of all work that touches it. `device_hint` says
+/// whose default stream is meant.
+[[nodiscard]] STREAMCOPY_API device_block allocate_device(std::size_t nbytes, stream_ref stream,
+                                                          std::optional<int> device_hint = {});
+
+/// Pinned memory from a cache, mapped on every device and aligned to 256 bytes.
+[[nodiscard]] STREAMCOPY_API std::shared_ptr<std::byte> allocate_pinned(std::size_t nbytes);
+
+/// Returns unused memory to the driver, which waits for running GPU work. While one of our memory
+/// waits is pending it does nothing and returns false.
+STREAMCOPY_API bool trim();
+
+struct statistics {
+  std::size_t pending{};         ///< Transfers whose owners are not yet released.
+  std::size_t staging_bytes{};   ///< Pinned for staging, in use or not.
+  std::size_t staging_in_use{};  ///< The part that transfers hold now.
+  std::size_t pinned_bytes{};    ///< Pinned for `allocate_pinned`, in use or not.
+  std::size_t device_in_use{};   ///< Live bytes from `allocate_device`.
+  std::size_t events{};          ///< Events in existence; they are reused.
+  std::size_t threads{};         ///< Staging workers started.
+};
+
+[[nodiscard]] STREAMCOPY_API statistics stats();
+
+}  // namespace streamcopy

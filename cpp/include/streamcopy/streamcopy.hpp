@@ -1,0 +1,13 @@
+#pragma once
+
+#include <streamcopy/batch.hpp>
+#include <streamcopy/copy.hpp>
+#include <streamcopy/device.hpp>
+#include <streamcopy/error.hpp>
+#include <streamcopy/mem_ops.hpp>
+#include <streamcopy/memcpy.hpp>
+#include <streamcopy/memory.hpp>
+#include <streamcopy/settings.hpp>
+#include <streamcopy/stream.hpp>
+#include <streamcopy/transfer.hpp>
+#include <streamcopy/typed.hpp>

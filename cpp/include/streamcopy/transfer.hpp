@@ -1,0 +1,78 @@
+#pragma once
+
+#include <streamcopy/export.hpp>
+#include <streamcopy/stream.hpp>
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+namespace streamcopy {
+
+namespace detail {
+class lane;
+class guard;
+struct transfer_access;
+}  // namespace detail
+
+/// Anything to keep alive. It is destroyed on a background thread in relaxed capture mode, so its
+/// destructor may call CUDA.
+using owner = std::shared_ptr<const void>;
+
+/// A point in a stream. Dropping it releases nothing early. Safe to use from any thread.
+class STREAMCOPY_API transfer {
+ public:
+  /// One that is already complete.
+  transfer() = default;
+
+  /// Whether the work went into a graph. It then has no completion: `done` and `wait` throw.
+  [[nodiscard]] bool captured() const noexcept { return captured_; }
+
+  /// Whether it was complete from the start, as a download into pageable memory is.
+  [[nodiscard]] bool immediate() const noexcept { return !lane_ && !captured_; }
+
+  /// Whether the stream has passed this point, or has failed.
+  [[nodiscard]] bool done() const;
+
+  /// Returns false on a timeout. Throws the stream's asynchronous error, if it had one, and
+  /// `std::out_of_range` if an index on the device was out of range.
+  [[nodiscard]] bool wait_for(std::chrono::nanoseconds timeout) const;
+  void wait() const;
+
+  /// Keeps one more object until this point has passed.
+  void hold(owner extra) const;
+
+  friend bool operator==(const transfer&, const transfer&) = default;
+
+ private:
+  friend class detail::guard;
+  friend struct detail::transfer_access;
+
+  std::shared_ptr<detail::lane> lane_;
+  std::uint64_t ticket_{};
+  std::shared_ptr<const std::uint64_t> bad_index_;  // Written by the kernel: position + 1.
+  bool captured_{};
+};
+
+/// Holds `held` until the stream has passed everything queued so far. While the stream captures,
+/// the graph holds it instead.
+STREAMCOPY_API transfer keep_alive(stream_ref stream, owner held);
+
+/// Like `keep_alive`, for a stream that another thread may start to capture at any moment. It
+/// leaves captures alone and returns false, holding nothing, if it meets one.
+[[nodiscard]] STREAMCOPY_API bool keep_alive_unless_capturing(stream_ref stream, int device,
+                                                              owner held);
+
+/// Makes later work on `stream` wait for `earlier`. No host thread blocks.
+STREAMCOPY_API void order_after(stream_ref stream, const transfer& earlier);
+
+/// Makes later work on `stream` wait for what `producer` has queued so far.
+STREAMCOPY_API void order_after(stream_ref stream, stream_ref producer,
+                                std::optional<int> producer_device = {});
+
+/// Installs a function that long waits and copies call every few milliseconds, on the calling
+/// thread and under no lock. It may throw to abandon the call; queued work stays guarded.
+STREAMCOPY_API void set_interrupt_check(void (*check)());
+
+}  // namespace streamcopy

@@ -1,0 +1,204 @@
+#include "world.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace sim {
+
+std::shared_ptr<allocation> find_allocation(CUdeviceptr address) {
+  const auto after = world().allocations.upper_bound(address);
+  if (after == world().allocations.begin()) return nullptr;
+  const auto& found = std::prev(after)->second;
+  return address - found->address < found->nbytes ? found : nullptr;
+}
+
+namespace {
+
+char* map_pages(allocation& owner, int protection) {
+  const std::size_t nbytes = owner.nbytes + 4096;  // Room for an alias's offset in its page.
+  void* base =
+      mmap(nullptr, nbytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  require(base != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
+  owner.mappings.emplace_back(base, [nbytes](void* unused) { munmap(unused, nbytes); });
+  return static_cast<char*>(base);
+}
+
+const char* usage_knob(memory_kind kind) {
+  return kind == memory_kind::pinned ? "pinned_bytes" : "device_bytes";
+}
+
+std::shared_ptr<allocation> allocate(memory_kind kind, std::size_t nbytes, int device) {
+  unsafe_during_capture();
+  require(nbytes > 0);
+  auto& used = world().knob(usage_knob(kind));
+  const auto limit = world().knob(kind == memory_kind::pinned ? "pinned_limit" : "device_limit");
+  require(used <= limit && nbytes <= static_cast<std::size_t>(limit - used),
+          CUDA_ERROR_OUT_OF_MEMORY);
+  auto made = std::make_shared<allocation>();
+  made->kind = kind;
+  made->nbytes = nbytes;
+  made->device = device;
+  made->backing = map_pages(*made, PROT_READ | PROT_WRITE);
+  std::memset(made->backing, 0xcd, std::min<std::size_t>(nbytes, 1 << 16));  // Not zeroed by CUDA.
+  const bool hidden = kind == memory_kind::device || kind == memory_kind::pooled;
+  made->address =
+      reinterpret_cast<CUdeviceptr>(hidden ? map_pages(*made, PROT_NONE) : made->backing);
+  made->device_address = made->address;
+  used += static_cast<long long>(nbytes);
+  return world().allocations[made->address] = made;
+}
+
+CUresult release(CUdeviceptr address, bool pinned) {
+  unsafe_during_capture();
+  const auto found = find_allocation(address);
+  require(found && found->address == address && (found->kind == memory_kind::pinned) == pinned);
+  if (found->kind != memory_kind::pooled) drain_all();
+  if (!found->live) violation("pool memory was freed before its stream had allocated it");
+  found->live = false;
+  world().knob(usage_knob(found->kind)) -= static_cast<long long>(found->nbytes);
+  world().allocations.erase(address);
+  return CUDA_SUCCESS;
+}
+
+CUresult MemGetInfo(size_t* free_bytes, size_t* total_bytes) {
+  current_context();
+  *total_bytes = static_cast<size_t>(world().knob("device_limit"));
+  *free_bytes =
+      *total_bytes - std::min(*total_bytes, static_cast<size_t>(world().knob("device_bytes")));
+  return CUDA_SUCCESS;
+}
+
+CUresult MemAlloc(CUdeviceptr* address, size_t nbytes) {
+  *address = allocate(memory_kind::device, nbytes, current_context().device)->address;
+  return CUDA_SUCCESS;
+}
+
+CUresult MemAllocManaged(CUdeviceptr* address, size_t nbytes, unsigned) {
+  *address = allocate(memory_kind::managed, nbytes, current_context().device)->address;
+  return CUDA_SUCCESS;
+}
+
+CUresult MemHostAlloc(void** address, size_t nbytes, unsigned) {
+  *address = allocate(memory_kind::pinned, nbytes, current_context().device)->backing;
+  return CUDA_SUCCESS;
+}
+
+CUresult MemFree(CUdeviceptr address) { return release(address, false); }
+
+CUresult MemFreeHost(void* address) {
+  return release(reinterpret_cast<CUdeviceptr>(address), true);
+}
+
+CUresult MemHostRegister(void* pointer, size_t nbytes, unsigned) {
+  const auto address = reinterpret_cast<CUdeviceptr>(pointer);
+  require(!find_allocation(address), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
+  allocation range{memory_kind::registered,  address, nbytes, static_cast<char*>(pointer),
+                   current_context().device, 0,       true,   {}};
+  range.device_address =
+      reinterpret_cast<CUdeviceptr>(map_pages(range, PROT_NONE)) + (address % 4096);
+  world().allocations[address] = std::make_shared<allocation>(range);
+  range.kind = memory_kind::alias;
+  range.address = range.device_address;
+  world().allocations[range.address] = std::make_shared<allocation>(range);
+  return CUDA_SUCCESS;
+}
+
+CUresult MemHostUnregister(void* pointer) {
+  const auto found = find_allocation(reinterpret_cast<CUdeviceptr>(pointer));
+  require(found && found->kind == memory_kind::registered, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+  drain_all();
+  world().allocations.erase(found->address);
+  world().allocations.erase(found->device_address);
+  return CUDA_SUCCESS;
+}
+
+// A pool is only its device, so the handle is that device's context.
+CUresult MemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
+  unsafe_during_capture();
+  *pool = reinterpret_cast<CUmemoryPool>(&world().contexts.at(properties->location.id));
+  return CUDA_SUCCESS;
+}
+
+CUresult MemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute, void*) {
+  require(pool != nullptr);
+  return CUDA_SUCCESS;
+}
+
+CUresult MemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc* access, size_t count) {
+  require(pool != nullptr && count == 1);
+  log_call("cuMemPoolSetAccess", 0, access->flags);
+  return CUDA_SUCCESS;
+}
+
+CUresult MemPoolTrimTo(CUmemoryPool pool, size_t) {
+  unsafe_during_capture();
+  require(pool != nullptr);
+  return CUDA_SUCCESS;
+}
+
+CUresult MemAllocFromPoolAsync(CUdeviceptr* address, size_t nbytes, CUmemoryPool pool,
+                               CUstream handle) {
+  stream& lane = find_stream(handle);
+  if (lane.capturing) violation("a captured allocation would fail the graph's second launch");
+  const auto made = allocate(memory_kind::pooled, nbytes, reinterpret_cast<context*>(pool)->device);
+  made->live = false;
+  enqueue(lane, {.ready = [made] { return made->live = true; }});
+  *address = made->address;
+  return CUDA_SUCCESS;
+}
+
+void answer(const allocation* found, CUpointer_attribute attribute, void* into,
+            CUdeviceptr address) {
+  const allocation nothing{};
+  const allocation& range = found != nullptr ? *found : nothing;
+  const auto is = [&](memory_kind kind) { return found != nullptr && range.kind == kind; };
+  const auto put = [into](auto value) { std::memcpy(into, &value, sizeof value); };
+  const bool host = range.kind >= memory_kind::pinned;
+  const unsigned type = host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+  const bool mapped = found != nullptr && (!host || this_thread().depth > 0);
+  switch (attribute) {
+    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: put(found != nullptr ? type : 0U); break;
+    case CU_POINTER_ATTRIBUTE_IS_MANAGED: put(is(memory_kind::managed)); break;
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: put(found != nullptr ? range.device : -2); break;
+    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: put(range.address); break;
+    case CU_POINTER_ATTRIBUTE_RANGE_SIZE: put(range.nbytes); break;
+    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+      put(mapped ? range.device_address + (address - range.address) : 0);
+      break;
+    case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
+      put(is(memory_kind::pooled) ? range.address : 0);
+      break;
+    default: require(false);
+  }
+}
+
+CUresult PointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** answers,
+                              CUdeviceptr address) {
+  log_call("cuPointerGetAttributes", 0);
+  const auto found = find_allocation(address);
+  for (unsigned i = 0; i < count; ++i) answer(found.get(), attributes[i], answers[i], address);
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+symbols memory_symbols() {
+  return {SIM_SYMBOL(MemGetInfo, 3020),
+          SIM_SYMBOL(MemAlloc, 3020),
+          SIM_SYMBOL(MemAllocManaged, 6000),
+          SIM_SYMBOL(MemHostAlloc, 2020),
+          SIM_SYMBOL(MemFree, 3020),
+          SIM_SYMBOL(MemFreeHost, 2000),
+          SIM_SYMBOL(MemHostRegister, 6050),
+          SIM_SYMBOL(MemHostUnregister, 4000),
+          SIM_SYMBOL(MemPoolCreate, 11020),
+          SIM_SYMBOL(MemPoolSetAttribute, 11020),
+          SIM_SYMBOL(MemPoolSetAccess, 11020),
+          SIM_SYMBOL(MemPoolTrimTo, 11020),
+          SIM_SYMBOL(MemAllocFromPoolAsync, 11020),
+          SIM_HOST_SYMBOL(PointerGetAttributes, 7000)};
+}
+
+}  // namespace sim

@@ -1,0 +1,145 @@
+#include "driver/context.hpp"
+
+#include "support/message.hpp"
+
+#include <array>
+#include <atomic>
+
+namespace streamcopy::detail {
+namespace {
+
+constexpr int most_devices = 128;
+std::array<std::atomic<CUcontext>, most_devices> primaries{};
+
+// A call that only restores the thread's state has nobody to report a failure to, so it retries.
+template <class Call>
+void restore(Call call) noexcept {
+  if (call() != CUDA_SUCCESS) call();
+}
+
+}  // namespace
+
+void check_device(int device) {
+  const int count = cu().info.device_count;
+  if (device < 0 || device >= count || device >= most_devices) {
+    refuse("device ", device, " does not exist; the devices are 0 to ", count - 1);
+  }
+}
+
+CUcontext primary_context(int device) {
+  check_device(device);
+  CUcontext context = primaries[device];
+  if (context == nullptr) {
+    const relaxed_mode relaxed;
+    cu().DevicePrimaryCtxRetain(&context, device);
+    primaries[device] = context;
+  }
+  return context;
+}
+
+int device_attribute(int device, int attribute) {
+  int value = 0;
+  cu().DeviceGetAttribute(&value, static_cast<CUdevice_attribute>(attribute), device);
+  return value;
+}
+
+relaxed_mode::relaxed_mode(const driver_api& api) : api_{api} {
+  api_.ThreadExchangeStreamCaptureMode(&other_);
+}
+
+relaxed_mode::~relaxed_mode() {
+  restore([&] { return api_.ThreadExchangeStreamCaptureMode.raw(&other_); });
+}
+
+context_scope::context_scope(CUcontext wanted) : api_{cu()} {
+  CUcontext current = nullptr;
+  api_.CtxGetCurrent(&current);
+  if (current == wanted) return;
+  if (current == nullptr && wanted == primaries[0].load()) {
+    // It stays, as after any CUDA runtime call. Another device's would change `cudaGetDevice`.
+    api_.CtxSetCurrent(wanted);
+    return;
+  }
+  api_.CtxPushCurrent(wanted);
+  pushed_ = true;
+}
+
+context_scope::~context_scope() {
+  CUcontext popped = nullptr;
+  if (pushed_) restore([&] { return api_.CtxPopCurrent.raw(&popped); });
+}
+
+CUcontext context_of(stream_ref stream, std::optional<int> device) {
+  CUcontext context = nullptr;
+  if (!stream.is_default()) {
+    cu().StreamGetCtx(stream.get(), &context);
+    return context;
+  }
+  cu().CtxGetCurrent(&context);
+  if (context == nullptr) return primary_context(device.value_or(0));
+  if (!device || cu().info.device_count == 1) return context;
+  CUdevice current = 0;
+  cu().CtxGetDevice(&current);
+  return current == *device ? context : primary_context(*device);
+}
+
+bool query_capture(CUstream stream) {
+  CUstreamCaptureStatus state{};
+  const auto& call = cu().StreamIsCapturing;
+  const CUresult code = call.raw(stream, &state);
+  if (code == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
+    fail(code, call.name,
+         "the legacy default stream cannot be used while a blocking stream captures; pass that "
+         "stream or a non-blocking one");
+  }
+  if (code != CUDA_SUCCESS) fail(code, call.name);
+  if (state == CU_STREAM_CAPTURE_STATUS_INVALIDATED) {
+    fail(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, call.name);
+  }
+  return state == CU_STREAM_CAPTURE_STATUS_ACTIVE;
+}
+
+bool touches_capture(CUstream stream) {
+  CUstreamCaptureStatus state{};
+  const auto& call = cu().StreamIsCapturing;
+  const CUresult code = call.raw(stream, &state);
+  if (code == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
+  if (code != CUDA_SUCCESS) fail(code, call.name);
+  return state != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+stream_scope::stream_scope(stream_ref stream, std::optional<int> device)
+    : stream_{stream},
+      context_{context_of(stream, device)},
+      current_{context_},
+      capturing_{query_capture(stream.get())} {}
+
+int stream_scope::device() const {
+  CUdevice device = 0;
+  if (cu().info.device_count > 1) cu().CtxGetDevice(&device);
+  return device;
+}
+
+std::uint64_t stream_scope::id() const {
+  unsigned long long id = 0;
+  cu().StreamGetId(handle(), &id);
+  return id;
+}
+
+std::uint64_t stream_scope::context_id() const {
+  unsigned long long id = 0;
+  cu().CtxGetId(context_, &id);
+  return id;
+}
+
+bool stream_scope::idle() const {
+  const CUresult code = cu().StreamQuery.raw(handle());
+  if (code != CUDA_SUCCESS && code != CUDA_ERROR_NOT_READY) fail(code, cu().StreamQuery.name);
+  return code == CUDA_SUCCESS;
+}
+
+void stream_scope::refuse_capture(const char* what) const {
+  if (capturing_) refuse(what, " cannot be captured in a graph; do it after the capture has ended");
+}
+
+}  // namespace streamcopy::detail

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "driver/entry_points.hpp"
+
+#include <streamcopy/device.hpp>
+
+#include <string>
+
+namespace streamcopy::detail {
+
+/// Throws `cuda_error`. Without a `cause`, it has the driver's own description.
+[[noreturn]] void fail(CUresult code, const char* call, const std::string& cause = {});
+
+/// Whether an error has ended the context, so that nothing queued in it will run any more.
+[[nodiscard]] bool ends_context(CUresult code) noexcept;
+
+template <class Function>
+struct entry_point {
+  const char* name;
+  Function raw{};  ///< Returns the error code.
+
+  /// Throws on an error.
+  template <class... Arguments>
+  void operator()(Arguments... arguments) const {
+    if (const CUresult code = raw(arguments...); code != CUDA_SUCCESS) fail(code, name);
+  }
+};
+
+struct driver_api {
+#define STREAMCOPY_DECLARE(name, version) entry_point<PFN_cu##name##_v##version> name{"cu" #name};
+  STREAMCOPY_ENTRY_POINTS(STREAMCOPY_DECLARE)
+#undef STREAMCOPY_DECLARE
+  batch_call_12080 batch_12080{};
+  batch_call_13000 batch_13000{};
+  driver_info info;
+};
+
+/// The one door to the driver, loaded on first use. Throws if there is no driver or no device, and
+/// in a child forked after first use.
+[[nodiscard]] const driver_api& cu();
+
+/// For destructors: null if the driver was never loaded, or after a fork, or once exit has begun.
+[[nodiscard]] const driver_api* cu_if_usable() noexcept;
+
+}  // namespace streamcopy::detail

@@ -1,0 +1,102 @@
+#include "driver/pointers.hpp"
+
+#include "driver/driver.hpp"
+#include "support/basics.hpp"
+#include "support/message.hpp"
+
+#include <array>
+
+namespace streamcopy::detail {
+namespace {
+
+memory_facts look_up(std::uintptr_t address) {
+  unsigned type = 0;
+  unsigned managed = 0;
+  int device = 0;
+  CUdeviceptr begin = 0;
+  CUdeviceptr on_device = 0;
+  std::size_t nbytes = 0;
+  std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                        CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
+  std::array<void*, attributes.size()> answers{&type,  &managed, &device,
+                                               &begin, &nbytes,  &on_device};
+  cu().PointerGetAttributes(static_cast<unsigned>(attributes.size()), attributes.data(),
+                            answers.data(), CUdeviceptr{address});
+  if (type == 0) return {};
+  memory_facts facts{.device = device, .begin = begin, .end = begin + nbytes, .mapped = true};
+  if (managed != 0) {
+    facts.kind = memory_kind::managed;
+  } else if (type != CU_MEMORYTYPE_HOST) {
+    facts.kind = memory_kind::device;
+  } else {
+    facts.kind = memory_kind::pinned;
+    facts.mapped = on_device != 0;
+    facts.device_offset = facts.mapped ? on_device - address : 0;
+    if (!facts.covers(address, 1)) {  // The range was given in device addresses.
+      facts.begin -= facts.device_offset;
+      facts.end -= facts.device_offset;
+    }
+  }
+  return facts;
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, const operand_name& name) {
+  out << name.base;
+  return name.index ? out << '[' << *name.index << ']' : out;
+}
+
+memory_facts inspect(std::uintptr_t address, std::size_t nbytes, operand_name name,
+                     bool on_device) {
+  if (address == 0) refuse(name, " is a null address with ", nbytes, " bytes; pass real memory");
+  if (address + nbytes < address)
+    refuse(name, " has ", nbytes, " bytes, more than memory can hold");
+  const memory_facts facts = look_up(address);
+  if (facts.kind == memory_kind::pageable) {
+    if (!on_device) return facts;
+    refuse(name, " claims to be device memory, but CUDA does not know its address ",
+           reinterpret_cast<void*>(address), "; it may have been freed");
+  }
+  if (facts.covers(address, nbytes)) return facts;
+  if (facts.kind == memory_kind::pinned) return {.partly_pinned = true};
+  // Memory mapped piece by piece can span several ranges.
+  if (look_up(address + nbytes - 1).kind != facts.kind) {
+    refuse(name, " has ", nbytes, " bytes but its allocation ends after ", facts.end - address,
+           "; check the size");
+  }
+  return facts;
+}
+
+const memory_facts& memory_cache::find(std::uintptr_t address, std::size_t nbytes,
+                                       operand_name name, bool on_device) {
+  static constexpr memory_facts partly_pinned{.partly_pinned = true};
+  const auto candidate = known_.upper_bound(address);
+  if (candidate != known_.end() && candidate->second.covers(address, nbytes)) {
+    return candidate->second;
+  }
+  const memory_facts facts = detail::inspect(address, nbytes, name, on_device);
+  if (facts.kind != memory_kind::pageable)
+    return known_.try_emplace(facts.end, facts).first->second;
+  return facts.partly_pinned ? partly_pinned : pageable_memory;
+}
+
+std::optional<int> implied_device(stream_ref stream, const void* dst, const void* src) {
+  if (!stream.is_default() || cu().info.device_count == 1) return {};
+  for (const void* each : {dst, src}) {
+    const memory_facts facts = each != nullptr ? look_up(address_of(each)) : memory_facts{};
+    if (facts.kind == memory_kind::device) return facts.device;
+  }
+  return {};
+}
+
+bool in_stream_ordered_pool(std::uintptr_t address) {
+  CUmemoryPool pool = nullptr;
+  auto attribute = CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE;
+  void* answer = static_cast<void*>(&pool);
+  cu().PointerGetAttributes(1U, &attribute, &answer, CUdeviceptr{address});
+  return pool != nullptr;
+}
+
+}  // namespace streamcopy::detail

@@ -1,0 +1,91 @@
+#include "layout/overlap.hpp"
+
+#include "support/message.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <ranges>
+
+namespace streamcopy::detail {
+namespace {
+
+constexpr std::size_t most_runs_compared = 4 * mib;
+
+/// True for views such as two columns of one table: all strides share a period, and the runs sit
+/// in different parts of it.
+bool interleaved(const layout& what) {
+  std::ptrdiff_t common = 0;
+  for (const auto& each : what.axes)
+    common = std::gcd(common, std::gcd(each.dst_stride, each.src_stride));
+  if (common == 0) return false;
+  const auto period = static_cast<std::size_t>(common);
+  const std::size_t gap =
+      ((address_of(what.dst) % period) + period - (address_of(what.src) % period)) % period;
+  return gap >= what.run_bytes && period - gap >= what.run_bytes;
+}
+
+bool runs_are_disjoint(const layout& what) {
+  std::vector<tagged_range> runs;
+  for_each_point(what, what.axes, [&](std::byte* dst, const std::byte*) {
+    runs.push_back({{address_of(dst), what.run_bytes}, 0});
+  });
+  const destination_set written{std::move(runs)};
+  bool disjoint = true;
+  for_each_point(what, what.axes, [&](std::byte*, const std::byte* src) {
+    disjoint = disjoint && !written.meeting({address_of(src), what.run_bytes});
+  });
+  return disjoint;
+}
+
+}  // namespace
+
+void refuse_repeated_destination(const layout& what, operand_name dst) {
+  if (what.contiguous()) return;
+  layout ordered = what;
+  ordered.arrange(side::dst);
+  std::size_t inner_bytes = ordered.run_bytes;
+  for (const auto& each : std::views::reverse(ordered.axes)) {
+    const auto stride = static_cast<std::size_t>(each.dst_stride);
+    if (stride < inner_bytes) {
+      refuse(dst, " overlaps itself: it steps ", stride, " bytes over a span of ", inner_bytes,
+             "; write to a view in which each element has its own memory");
+    }
+    inner_bytes += stride * (each.extent - 1);
+  }
+}
+
+void refuse_overlap(const layout& what) {
+  if (!what.bounds(side::dst).meets(what.bounds(side::src)) || interleaved(what)) return;
+  if (what.nbytes() / what.run_bytes > most_runs_compared) {
+    refuse("dst and src may overlap: they share a range of memory, in too many parts to compare; ",
+           "copy through a temporary");
+  }
+  if (what.contiguous() || !runs_are_disjoint(what)) {
+    refuse("dst (", static_cast<void*>(what.dst), ") and src (", static_cast<const void*>(what.src),
+           ") overlap within their ", what.nbytes(), " bytes; copy through a temporary");
+  }
+}
+
+destination_set::destination_set(std::vector<tagged_range> ranges) : sorted_{std::move(ranges)} {
+  const auto begin_of = [](const tagged_range& each) { return each.range.begin; };
+  if (!std::ranges::is_sorted(sorted_, {}, begin_of)) std::ranges::sort(sorted_, {}, begin_of);
+}
+
+std::optional<std::pair<std::size_t, std::size_t>> destination_set::collision() const {
+  for (std::size_t i = 1; i < sorted_.size(); ++i) {
+    if (sorted_[i - 1].range.meets(sorted_[i].range)) {
+      return std::minmax(sorted_[i - 1].tag, sorted_[i].tag);
+    }
+  }
+  return {};
+}
+
+std::optional<std::size_t> destination_set::meeting(byte_range range) const {
+  const auto found = std::ranges::upper_bound(
+      sorted_, range.begin, {},
+      [](const tagged_range& each) { return each.range.begin + each.range.nbytes; });
+  if (found == sorted_.end() || !found->range.meets(range)) return {};
+  return found->tag;
+}
+
+}  // namespace streamcopy::detail

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "driver/context.hpp"
+
+#include <streamcopy/transfer.hpp>
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+// Two threads, both asleep when nothing is pending. The poller retires guards and runs none of the
+// caller's code, so a destructor that blocks cannot hold up staging memory. The releaser runs those
+// destructors.
+namespace streamcopy::detail {
+
+[[nodiscard]] std::shared_ptr<lane> lane_of(const stream_scope& stream);
+
+/// A lane that belongs to no stream id, for a single guard.
+[[nodiscard]] std::shared_ptr<lane> private_lane(const stream_scope& stream);
+
+void start_background();
+void wake_poller();
+
+/// Retires what has passed on every stream, on the calling thread. Needs relaxed capture mode.
+void collect_all();
+
+/// Hands owners to the releaser, which then takes `finished` off the pending count. It calls no
+/// CUDA function, so a driver callback may use it.
+void release_later(std::vector<owner> owners, std::size_t finished);
+void release_later(owner held, std::size_t finished);
+
+void count_pending() noexcept;
+[[nodiscard]] std::size_t pending_count() noexcept;
+
+inline owner both(owner first, owner second) {
+  if (!first) return second;
+  return std::make_shared<std::pair<owner, owner>>(std::move(first), std::move(second));
+}
+
+}  // namespace streamcopy::detail

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "staging/pool.hpp"
+#include "staging/workers.hpp"
+
+namespace streamcopy::detail {
+
+/// A call's bytes, cut into chunks that each pass through one staging block.
+class staged_work : immovable {
+ public:
+  virtual ~staged_work() = default;
+
+  [[nodiscard]] virtual std::size_t chunks() const = 0;
+  [[nodiscard]] virtual std::size_t block_bytes(std::size_t chunk) const = 0;
+
+  /// Starts filling the block for an upload, or emptying it for a download.
+  [[nodiscard]] virtual task_group start_host_side(std::size_t chunk, std::byte* block) const = 0;
+
+  /// Queues the copy between the block and the device.
+  virtual void queue_device_side(guard& call, std::size_t chunk,
+                                 const staging_block& block) const = 0;
+};
+
+/// The largest chunk for a call of `nbytes`: small enough that the two sides overlap.
+[[nodiscard]] std::size_t chunk_bytes_for(std::size_t nbytes);
+
+/// Returns when the source has been read. Chunks are filled while earlier ones fly.
+void run_upload(guard& call, const staged_work& work);
+
+/// Returns when the destination is complete.
+void run_download(guard& call, const staged_work& work);
+
+}  // namespace streamcopy::detail

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <streamcopy/settings.hpp>
+
+namespace streamcopy::detail {
+
+/// The value in force. Throws if a `STREAMCOPY_` variable is bad.
+[[nodiscard]] std::size_t configured(setting which);
+
+}  // namespace streamcopy::detail

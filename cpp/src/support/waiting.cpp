@@ -1,0 +1,60 @@
+#include "support/waiting.hpp"
+
+#include <streamcopy/transfer.hpp>
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <memory>
+#include <thread>
+#include <utility>
+
+namespace streamcopy {
+namespace {
+std::atomic<void (*)()> interrupt_check{nullptr};
+}
+
+void set_interrupt_check(void (*check)()) { interrupt_check = check; }
+
+namespace detail {
+
+using namespace std::chrono_literals;
+
+void interrupt_poll::operator()() {
+  const auto now = clock::now();
+  if (last_ == clock::time_point{}) last_ = now;
+  if (now - last_ < 20ms) return;
+  if (auto* check = interrupt_check.load()) check();
+  last_ = clock::now();
+}
+
+void backoff::pause() {
+  const auto so_far = waited();
+  if (so_far < 20us) {
+    cpu_relax();
+  } else if (so_far < 2ms) {
+    std::this_thread::yield();  // A sleep overshoots by 50 us or more, which is a whole chunk.
+  } else {
+    interrupt_();
+    std::this_thread::sleep_for(std::min<clock::duration>(so_far / 64, 1ms));
+  }
+}
+
+void start_background_thread(const char* name, std::function<void()> body) {
+  sigset_t blocked;
+  sigset_t before;
+  sigfillset(&blocked);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
+  pthread_sigmask(SIG_BLOCK, &blocked, &before);
+  const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
+  const std::unique_ptr<sigset_t, decltype(restore)> restored{&before};
+  std::thread{[name, body = std::move(body)] {
+    pthread_setname_np(pthread_self(), name);
+    body();
+  }}.detach();
+}
+
+}  // namespace detail
+}  // namespace streamcopy

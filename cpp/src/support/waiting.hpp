@@ -1,0 +1,41 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+namespace streamcopy::detail {
+
+using clock = std::chrono::steady_clock;
+
+inline void cpu_relax() noexcept {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+/// Runs the installed interrupt check, at most once every few milliseconds.
+class interrupt_poll {
+ public:
+  void operator()();
+
+ private:
+  clock::time_point last_{};
+};
+
+/// Paces a polling loop: it spins at first, then sleeps for a small share of the time waited.
+class backoff {
+ public:
+  void pause();
+  [[nodiscard]] clock::duration waited() const { return clock::now() - start_; }
+
+ private:
+  clock::time_point start_{clock::now()};
+  interrupt_poll interrupt_;
+};
+
+/// Starts a thread that never ends and takes no asynchronous signal.
+void start_background_thread(const char* name, std::function<void()> body);
+
+}  // namespace streamcopy::detail
