@@ -20,13 +20,6 @@ enum class read_mode : std::uint8_t {
   stream,     ///< In stream order; the call may block. Graph: each launch.
 };
 
-/// Earlier work that a call must follow: a transfer, or all that a stream has queued.
-struct dependency {
-  transfer earlier{};
-  std::optional<stream_ref> stream{};
-  std::optional<int> device{};  ///< Whose default stream is meant, if `stream` is one.
-};
-
 struct copy_options {
   read_mode read{read_mode::automatic};
   owner held{};                         ///< Kept until the stream has passed the copy.

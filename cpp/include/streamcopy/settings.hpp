@@ -36,6 +36,7 @@ struct setting_info {
   streamcopy::unit unit{};
   std::size_t value{};
   streamcopy::origin origin{};
+  std::size_t built_in{};
 };
 
 /// Sets one value for the process, or with `std::nullopt` takes it back. Throws if it is out of

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 
 namespace streamcopy {
 
@@ -64,12 +65,17 @@ STREAMCOPY_API transfer keep_alive(stream_ref stream, owner held);
 [[nodiscard]] STREAMCOPY_API bool keep_alive_unless_capturing(stream_ref stream, int device,
                                                               owner held);
 
-/// Makes later work on `stream` wait for `earlier`. No host thread blocks.
-STREAMCOPY_API void order_after(stream_ref stream, const transfer& earlier);
+/// Earlier work that a call must follow: a transfer, or all that a stream has queued.
+struct dependency {
+  transfer earlier{};
+  std::optional<stream_ref> stream{};
+  std::optional<int> device{};  ///< Whose default stream is meant, if `stream` is one.
+};
 
-/// Makes later work on `stream` wait for what `producer` has queued so far.
-STREAMCOPY_API void order_after(stream_ref stream, stream_ref producer,
-                                std::optional<int> producer_device = {});
+/// Makes later work on `stream` wait for earlier work. No host thread blocks. `device` says whose
+/// default stream is meant.
+STREAMCOPY_API void order_after(stream_ref stream, std::span<const dependency> earlier,
+                                std::optional<int> device = {});
 
 /// Installs a function that long waits and copies call every few milliseconds, on the calling
 /// thread and under no lock. It may throw to abandon the call; queued work stays guarded.

@@ -53,13 +53,11 @@ void order(const stream_scope& waiter, const lane* waiters_lane, const dependenc
 
 }  // namespace detail
 
-void order_after(stream_ref stream, const transfer& earlier) {
-  detail::order(detail::stream_scope{stream}, nullptr, {.earlier = earlier});
-}
-
-void order_after(stream_ref stream, stream_ref producer, std::optional<int> producer_device) {
-  detail::order(detail::stream_scope{stream, producer_device}, nullptr,
-                {.stream = producer, .device = producer_device});
+void order_after(stream_ref stream, std::span<const dependency> earlier,
+                 std::optional<int> device) {
+  if (earlier.empty()) return;
+  const detail::stream_scope waiter{stream, device};
+  for (const auto& each : earlier) detail::order(waiter, nullptr, each);
 }
 
 }  // namespace streamcopy

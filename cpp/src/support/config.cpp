@@ -122,8 +122,8 @@ class store {
     std::vector<setting_info> all;
     for (std::size_t i = 0; i < definitions.size(); ++i) {
       const auto which = static_cast<setting>(i);
-      all.push_back(
-          {which, define(which).name, define(which).unit, get(which), entries_[i].winner});
+      all.push_back({which, define(which).name, define(which).unit, get(which), entries_[i].winner,
+                     entries_[i].layers.front().value_or(0)});
     }
     return all;
   }

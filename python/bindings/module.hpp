@@ -1,0 +1,13 @@
+#pragma once
+
+#include "python.hpp"
+
+namespace bindings {
+
+void bind_copies(py::module_& module);
+void bind_batches(py::module_& module);
+void bind_mem_ops(py::module_& module);
+void bind_system(py::module_& module);
+void bind_tools(py::module_& module);
+
+}  // namespace bindings

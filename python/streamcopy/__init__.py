@@ -1,0 +1,98 @@
+"""Lifetime-safe asynchronous copies for CUDA. Importing it loads neither the driver nor NumPy."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from streamcopy._core import (
+    DeviceArray,
+    Stream,
+    Transfer,
+    batch_mem_op,
+    can_access_peer,
+    copy,
+    copy_batch,
+    copy_pointers,
+    copy_rows,
+    device_empty,
+    disable_peer_access,
+    enable_peer_access,
+    explain,
+    explain_batch,
+    explain_pointers,
+    explain_rows,
+    keep_alive,
+    memcpy_async,
+    pinned_empty,
+    to_device,
+    to_device_batch,
+    to_host,
+    trim,
+    warm_up,
+)
+from streamcopy._mem_ops import (
+    AtomicReduction,
+    FlushRemoteWrites,
+    MemOpFeatures,
+    MemoryBarrier,
+    WaitValue,
+    WriteValue,
+    mem_op_features,
+)
+from streamcopy._settings import Setting, configure, settings
+from streamcopy._system import Stats, stats
+from streamcopy._types import CudaError, Plan
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AtomicReduction",
+    "CudaError",
+    "DeviceArray",
+    "FlushRemoteWrites",
+    "MemOpFeatures",
+    "MemoryBarrier",
+    "Plan",
+    "Setting",
+    "Stats",
+    "Stream",
+    "Transfer",
+    "WaitValue",
+    "WriteValue",
+    "batch_mem_op",
+    "can_access_peer",
+    "configure",
+    "copy",
+    "copy_batch",
+    "copy_pointers",
+    "copy_rows",
+    "device_empty",
+    "disable_peer_access",
+    "enable_peer_access",
+    "explain",
+    "explain_batch",
+    "explain_pointers",
+    "explain_rows",
+    "keep_alive",
+    "mem_op_features",
+    "memcpy_async",
+    "pinned_empty",
+    "settings",
+    "stats",
+    "to_device",
+    "to_device_batch",
+    "to_host",
+    "trim",
+    "tune",
+    "warm_up",
+]
+
+if TYPE_CHECKING:
+    from streamcopy._tuner import tune
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "tune":
+            return _import_module("streamcopy._tuner").tune
+        if name in ("rmm", "testing"):
+            return _import_module(f"streamcopy.{name}")
+        raise AttributeError(f"module 'streamcopy' has no attribute {name!r}")

@@ -1,0 +1,5 @@
+import sys
+
+from streamcopy._cli import main
+
+sys.exit(main())

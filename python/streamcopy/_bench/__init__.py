@@ -1,0 +1,7 @@
+"""The workloads and the method that `streamcopy bench` and `benchmarks/` share."""
+
+from streamcopy._bench.headline import beside_plain_call, headline
+from streamcopy._bench.method import report
+from streamcopy._bench.peers import find_peers
+
+__all__ = ["beside_plain_call", "find_peers", "headline", "report"]

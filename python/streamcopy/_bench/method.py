@@ -1,0 +1,117 @@
+"""How a workload is timed and judged."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tabulate import tabulate
+
+from streamcopy import _system
+
+OURS = "streamcopy"
+LIMIT = "limit"
+BEST_PEER = "best peer"
+ROUND_SECONDS = 0.02
+
+
+def random_bytes(nbytes: int) -> NDArray[np.uint8]:
+    words = np.random.default_rng().bit_generator.random_raw(-(-nbytes // 8))
+    return np.asarray(words).view(np.uint8)[:nbytes]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One contender's way of doing a workload."""
+
+    call: Callable[[], Any]
+    drain: Callable[[], object]
+    fetch: Callable[[Any], NDArray[Any]]
+    """Takes what the last call returned, and gives the bytes that arrived."""
+    expected: NDArray[Any]
+    scope: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    def run(self, calls: int) -> float:
+        """Seconds a call, back to back, with the stream drained at the end."""
+        call = self.call
+        with self.scope():
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            self.drain()
+            return (time.perf_counter() - start) / calls
+
+    def prepare(self) -> int:
+        """Check the bytes and warm up. Returns how many calls make a round."""
+        with self.scope():
+            result = self.call()
+            self.drain()
+            if not np.array_equal(self.fetch(result), self.expected):
+                raise OSError("a benchmark delivered wrong bytes")
+        calls = min(max(int(ROUND_SECONDS / self.run(2)), 2), 2000)
+        self.run(calls)
+        return calls
+
+
+class Target(NamedTuple):
+    """Our speed is at least `factor` times that of the baseline, after `allowance_s` is spent."""
+
+    baseline: str
+    factor: float
+    allowance_s: float = 0
+
+    def __str__(self) -> str:
+        allowance = f" + {self.allowance_s * 1e6:.1f} us" if self.allowance_s else ""
+        return f"{self.factor:.3g}x {self.baseline}{allowance}"
+
+    def verdict(self, seconds: Mapping[str, float]) -> str:
+        peers = [value for name, value in seconds.items() if name not in (OURS, LIMIT)]
+        baseline = (
+            min(peers, default=0) if self.baseline == BEST_PEER else seconds.get(self.baseline)
+        )
+        if not baseline or OURS not in seconds or _system.driver().simulated:
+            return "not judged"
+        reached = (baseline + self.allowance_s) / seconds[OURS]
+        return f"{'met' if reached >= self.factor else 'MISSED'}, {reached:.2f}x"
+
+
+class Workload(NamedTuple):
+    name: str
+    nbytes: int
+    trials: Callable[[], dict[str, Trial]]
+    target: Target | None = None
+
+
+def measure(workload: Workload, rounds: int) -> dict[str, float]:
+    """Each contender's median, from rounds that take turns."""
+    trials = workload.trials()
+    calls = {name: trial.prepare() for name, trial in trials.items()}
+    turns = [
+        {name: trial.run(calls[name]) for name, trial in trials.items()} for _ in range(rounds)
+    ]
+    return {name: statistics.median(turn[name] for turn in turns) for name in trials}
+
+
+def _format_time(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def table(results: Iterable[tuple[Workload, Mapping[str, float]]]) -> str:
+    results = list(results)
+    names = dict.fromkeys(name for _, seconds in results for name in seconds)
+    rows = []
+    for workload, seconds in results:
+        row = {"work": workload.name}
+        row |= {name: _format_time(seconds[name]) if name in seconds else "" for name in names}
+        if workload.target:
+            row |= {"target": str(workload.target), "result": workload.target.verdict(seconds)}
+        rows.append(row)
+    return tabulate(rows, "keys", tablefmt="github", disable_numparse=True)
+
+
+def report(workloads: Iterable[Workload], rounds: int) -> str:
+    return table((each, measure(each, rounds)) for each in workloads)
