@@ -112,11 +112,39 @@ py::object to_device_batch(py::handle srcs, py::handle stream, py::handle read,
   return py::list{arrays};
 }
 
+/// Whether an object can be read as it is, which spares a call into Python.
+bool is_native_integer_vector(py::handle given) {
+  if (!py::isinstance<py::array>(given)) return false;
+  const auto array = py::reinterpret_borrow<py::array>(given);
+  const auto dtype = array.dtype();
+  return array.ndim() == 1 && (dtype.kind() == 'i' || dtype.kind() == 'u') &&
+         dtype.byteorder() != '>';
+}
+
+py::array to_column(py::handle given, const char* name) {
+  if (is_native_integer_vector(given)) {
+    auto array = py::reinterpret_borrow<py::array>(given);
+    const bool aligned = reinterpret_cast<std::uintptr_t>(array.data()) % 8 == 0;
+    if (array.itemsize() == 8 && array.strides(0) == 8 && aligned) return array;
+  }
+  return invoke(imported("streamcopy._operands", "to_column"), given, py::str{name});
+}
+
+py::object to_index(py::handle given, const char* name) {
+  if (device_array::from(given) != nullptr || is_native_integer_vector(given)) return share(given);
+  return invoke(imported("streamcopy._operands", "to_index"), given, py::str{name});
+}
+
+py::tuple to_kept(py::handle keep) {
+  if (PyTuple_Check(keep.ptr()) || PyList_Check(keep.ptr())) return items_of(keep, "keep");
+  return invoke(imported("streamcopy._operands", "to_kept"), keep);
+}
+
 /// A column of the table for `copy_pointers`. One value stands for all of them.
 class column {
  public:
   column(py::handle given, const char* name)
-      : values_{invoke(imported("streamcopy._operands", "to_column"), given, py::str{name})},
+      : values_{to_column(given, name)},
         first_{static_cast<const std::int64_t*>(values_.data())},
         step_{values_.ndim() == 0 ? 0U : 1U},
         name_{name} {}
@@ -158,7 +186,7 @@ py::object copy_pointers(py::handle dst_ptrs, py::handle src_ptrs, py::handle si
     pieces[i] = {reinterpret_cast<void*>(dsts[i]), reinterpret_cast<void*>(srcs[i]), nbytes[i]};
   }
   if (!omitted(keep)) {
-    const py::tuple kept = invoke(imported("streamcopy._operands", "to_kept"), keep);
+    const py::tuple kept = to_kept(keep);
     for (const py::handle each : kept) current.offer(each);
     for (const py::handle each : kept) current.keep(each);
   }
@@ -173,8 +201,7 @@ class row_side {
   row_side(py::handle array, const char* name, py::handle index, const char* index_name)
       : array_{array, {name}} {
     if (omitted(index)) return;
-    index_object_ =
-        invoke(imported("streamcopy._operands", "to_index"), index, py::str{index_name});
+    index_object_ = to_index(index, index_name);
     index_.emplace(index_object_, label{index_name});
   }
 

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -86,6 +86,10 @@ class Workload(NamedTuple):
     target: Target | None = None
 
 
+def medians(turns: Sequence[Mapping[str, float]], names: Iterable[str]) -> dict[str, float]:
+    return {name: statistics.median(turn[name] for turn in turns) for name in names}
+
+
 def measure(workload: Workload, rounds: int) -> dict[str, float]:
     """Each contender's median, from rounds that take turns."""
     trials = workload.trials()
@@ -93,7 +97,7 @@ def measure(workload: Workload, rounds: int) -> dict[str, float]:
     turns = [
         {name: trial.run(calls[name]) for name, trial in trials.items()} for _ in range(rounds)
     ]
-    return {name: statistics.median(turn[name] for turn in turns) for name in trials}
+    return medians(turns, trials)
 
 
 def _format_time(seconds: float) -> str:

@@ -1,8 +1,10 @@
 """Times one copy by each route. The loops themselves are in the core."""
 
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from types import TracebackType
 from typing import Self
 
 import numpy as np
@@ -33,7 +35,8 @@ class Buffers:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        traceback.clear_frames(trace)  # A notebook keeps the traceback, and so would the buffers.
         with suppress(RuntimeError):  # The error that brought us here is the one to report.
             self.stream.synchronize()
             self.load_stream.synchronize()

@@ -1,0 +1,56 @@
+"""Times each contender with pytest-benchmark, and ends with a table of the targets."""
+
+import pytest
+
+import streamcopy as sc
+from streamcopy import _system
+from streamcopy._bench import method
+
+ROUNDS = 9
+_results = {}
+_notes = []
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm():
+    sc.warm_up()
+
+
+@pytest.fixture
+def race(benchmark):
+    """Runs a workload. pytest-benchmark gets our rounds; the peers' rounds take turns with them."""
+
+    def run(workload):
+        if _system.driver().simulated and workload.nbytes > 64 << 20:
+            pytest.skip("too large for the simulator")
+        trials = workload.trials()
+        calls = {name: trial.prepare() for name, trial in trials.items()}
+        turns = []
+
+        def others():
+            names = trials.keys() - {method.OURS}
+            turns.append({name: trials[name].run(calls[name]) for name in names})
+
+        def ours():
+            turns[-1][method.OURS] = trials[method.OURS].run(calls[method.OURS])
+
+        benchmark.pedantic(ours, setup=others, rounds=ROUNDS)
+        _results[workload] = method.medians(turns, trials)
+        benchmark.extra_info.update(calls_a_round=calls[method.OURS], seconds=_results[workload])
+
+    return run
+
+
+@pytest.fixture
+def note():
+    """Adds a line below the table."""
+    return _notes.append
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.section(_system.describe_machine())
+    by_contenders = {}
+    for workload, seconds in _results.items():
+        by_contenders.setdefault(tuple(seconds), []).append((workload, seconds))
+    for text in [*map(method.table, by_contenders.values()), *_notes]:
+        terminalreporter.write_line(text + "\n")

@@ -1,0 +1,114 @@
+#include "support.hpp"
+
+#include <cuda.h>
+
+#include <array>
+#include <atomic>
+
+std::uintptr_t handle_zero_in_a_per_thread_file();
+
+namespace {
+
+using copies = on_a_stream;
+using bytes = std::vector<std::uint8_t>;
+using sc::testing::graph;
+using sc::testing::stall;
+
+constexpr std::chrono::seconds patience{60};
+
+TEST(handle_zero, is_the_default_stream_that_the_caller_was_compiled_for) {
+  EXPECT_EQ(sc::stream_ref{nullptr}.integer(), 1U);
+  EXPECT_EQ(handle_zero_in_a_per_thread_file(), 2U);
+}
+
+TEST_F(copies, the_bare_rule_returns_cuda_codes) {
+  const auto device = device_array(8, stream);
+  const auto source = pinned_filled(8, 7);
+  EXPECT_TRUE(sc::memcpy_async(device.get(), source.get(), 8, stream) == CUDA_SUCCESS);
+  EXPECT_TRUE(sc::memcpy_async(nullptr, nullptr, 0, stream).ok());
+  const CUresult code = sc::memcpy_async(nullptr, source.get(), 8, stream);
+  EXPECT_EQ(code, CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(download(device, 8, stream), bytes(8, 7));
+}
+
+TEST_F(copies, an_owner_is_held_until_the_stream_has_passed) {
+  const auto device = device_array(64, stream);
+  auto source = pinned_filled(64, 7);
+  const std::weak_ptr watch{source};
+  stall held{stream, patience};
+  const auto done = sc::copy(device.get(), source.get(), 64, stream, {.held = source});
+  source.reset();
+  EXPECT_FALSE(done.wait_for(std::chrono::milliseconds{20}));
+  EXPECT_FALSE(watch.expired());
+  EXPECT_TRUE(held.release());
+  EXPECT_TRUE(eventually([&] { return watch.expired(); }));
+  EXPECT_EQ(download(device, 64, stream), bytes(64, 7));
+}
+
+TEST_F(copies, a_pageable_source_may_be_freed_on_return) {
+  constexpr std::size_t nbytes = 3'000'001;
+  const auto device = device_array(nbytes, stream);
+  stall held{stream, patience};
+  sc::copy(device.get(), bytes(nbytes, 7).data(), nbytes, stream);
+  EXPECT_TRUE(held.release());
+  EXPECT_EQ(download(device, nbytes, stream), bytes(nbytes, 7));
+}
+
+TEST_F(copies, set_value_takes_a_loop_variable_by_value_even_in_a_graph) {
+  const auto device = device_array<int>(4, stream);
+  stall held{stream, patience};
+  for (int i = 0; i < 2; ++i) sc::set_value_async(device.get() + i, i + 10, stream);
+  EXPECT_TRUE(held.release());
+  graph recorded{stream};
+  for (int i = 2; i < 4; ++i) sc::set_value_async(device.get() + i, i + 10, stream);
+  recorded.finish();
+  recorded.launch(stream);
+  EXPECT_EQ(download(device, 4, stream), (std::vector{10, 11, 12, 13}));
+}
+
+TEST_F(copies, a_graph_holds_its_owner_until_it_is_closed) {
+  const auto device = device_array(64, stream);
+  auto source = pinned_filled(64, 7);
+  const std::weak_ptr watch{source};
+  graph recorded{stream};
+  EXPECT_TRUE(sc::copy(device.get(), source.get(), 64, stream, {.held = source}).captured());
+  recorded.finish();
+  source.reset();
+  recorded.launch(stream);
+  EXPECT_EQ(download(device, 64, stream), bytes(64, 7));
+  EXPECT_FALSE(watch.expired());
+  recorded.close();
+  EXPECT_TRUE(eventually([&] { return watch.expired(); }));
+}
+
+TEST_F(copies, rows_take_an_index_of_any_width) {
+  const auto device = device_array<int>(3, stream);
+  std::array source{10, 11, 12, 13};
+  std::array<std::uint16_t, 3> index{3, 0, 3};
+  const sc::rows from{source.data(), 4, 4, sc::row_index{index.data(), 3, 2, 2, false}};
+  sc::copy_rows({device.get(), 3, 4}, from, 4, stream);
+  index[1] = 4;
+  EXPECT_THROW(sc::copy_rows({device.get(), 3, 4}, from, 4, stream), std::out_of_range);
+  EXPECT_EQ(download(device, 3, stream), (std::vector{13, 10, 13}));
+}
+
+TEST_F(copies, a_batch_refuses_overlapping_destinations) {
+  const auto device = device_array(8, stream);
+  const bytes source(8);
+  const std::array dsts{sc::view{device.get(), 5}, sc::view{device.get() + 4, 4}};
+  const std::array srcs{sc::view{source.data(), 5}, sc::view{source.data(), 4}};
+  EXPECT_THROW(sc::copy_batch(dsts, srcs, stream), std::invalid_argument);
+}
+
+TEST_F(copies, a_write_waits_for_the_wait_before_it) {
+  const auto words = std::reinterpret_pointer_cast<std::uint64_t>(pinned_filled(16, 0));
+  const std::array<sc::mem_op, 2> ops{sc::wait_value{words.get(), 3, sc::condition::equal},
+                                      sc::write_value{words.get() + 1, 1ULL << 40}};
+  const auto done = sc::batch_mem_op(ops, stream, words);
+  EXPECT_FALSE(done.wait_for(std::chrono::milliseconds{5}));
+  std::atomic_ref{* words} = 3;
+  ASSERT_TRUE(done.wait_for(patience));
+  EXPECT_EQ(words.get()[1], 1ULL << 40);
+}
+
+}  // namespace

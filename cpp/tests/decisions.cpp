@@ -1,0 +1,94 @@
+// The pure parts, which need no driver.
+#include "layout/layout.hpp"
+#include "memory/arena.hpp"
+#include "routing/path.hpp"
+#include "support.hpp"
+
+#include <random>
+
+namespace {
+
+using namespace sc::detail;
+using sc::route;
+
+TEST(rule, takes_the_first_row_that_matches) {
+  EXPECT_EQ(sc::choose_route(0, {}, {}), route::none);
+  EXPECT_EQ(sc::choose_route(0, {.legacy = true}, {.use_batch = false}), route::none);
+  EXPECT_EQ(sc::choose_route(1, {}, {.use_batch = false}), route::plain);
+  EXPECT_EQ(sc::choose_route(1, {.legacy = true}, {}), route::plain);
+  EXPECT_EQ(sc::choose_route(1, {.capturing = true}, {}), route::plain);
+  EXPECT_EQ(sc::choose_route(131072, {}, {}), route::batch_overlap);
+  EXPECT_EQ(sc::choose_route(131073, {}, {}), route::batch);
+}
+
+TEST(paths, give_pageable_memory_to_the_driver_only_in_a_graph) {
+  using enum memory_kind;
+  using enum sc::read_mode;
+  EXPECT_EQ(choose_path(device, pageable, automatic, false), path::upload);
+  EXPECT_EQ(choose_path(pageable, device, automatic, false), path::download);
+  EXPECT_EQ(choose_path(pageable, pinned, automatic, false), path::host);
+  EXPECT_EQ(choose_path(device, pinned, automatic, false), path::direct);
+  EXPECT_EQ(choose_path(device, pageable, automatic, true), path::direct);
+  EXPECT_EQ(choose_path(device, pinned, now, true), path::upload);
+}
+
+TEST(partitions, cover_each_byte_once_within_the_limit) {
+  for (const std::size_t limit : {1, 4, 5, 17, 35, 1000}) {
+    std::vector<std::byte> memory(1000);
+    std::vector<int> visits(memory.size());
+    const partition parts{{memory.data(), memory.data(), 5, {{3, 200, 0}, {7, 10, 0}}}, limit};
+    for (std::size_t i = 0; i < parts.count(); ++i) {
+      const layout part = parts.part(i);
+      EXPECT_LE(part.nbytes(), limit);
+      for_each_point(part, part.axes, [&](std::byte* dst, const std::byte*) {
+        for (std::size_t j = 0; j < part.run_bytes; ++j) ++visits.at(dst - memory.data() + j);
+      });
+    }
+    EXPECT_EQ(std::ranges::count(visits, 1), 105);
+    EXPECT_EQ(std::ranges::count(visits, 0), 895);
+  }
+}
+
+TEST(arenas, never_hand_out_a_range_twice_and_join_what_comes_back) {
+  constexpr std::size_t nbytes = 1 << 16;
+  std::vector<std::byte> memory(nbytes);
+  arena slabs{nbytes};
+  slabs.add(memory.data(), nbytes, 0);
+  std::vector<std::span<std::byte>> taken;
+  std::mt19937 random{1};
+  for (int turn = 0; turn < 5000; ++turn) {
+    const std::size_t size = 1 + (random() % 3000);
+    if (std::byte* data = random() % 2 == 0 ? slabs.take(size) : nullptr) {
+      for (const auto& each : taken) {
+        ASSERT_TRUE(data + size <= each.data() || each.data() + each.size() <= data);
+      }
+      taken.emplace_back(data, size);
+    } else if (!taken.empty()) {
+      std::swap(taken[random() % taken.size()], taken.back());
+      slabs.give(taken.back().data(), taken.back().size());
+      taken.pop_back();
+    }
+  }
+  for (const auto& each : taken) slabs.give(each.data(), each.size());
+  EXPECT_EQ(slabs.take(nbytes), memory.data());
+}
+
+TEST(sizes, are_binary_and_exact) {
+  EXPECT_EQ(sc::parse_size("1.5 MiB", "x"), 1572864U);
+  for (const char* bad : {"", "1.5", "-1", "1e3", "12kB", "1.024KiB", "99999999999TiB"}) {
+    EXPECT_THROW(static_cast<void>(sc::parse_size(bad, "x")), std::invalid_argument) << bad;
+  }
+}
+
+template <class Source>
+constexpr bool borrows_value =
+    requires(int* dst) { sc::copy_value_async(dst, std::declval<Source>(), sc::stream_ref{}); };
+static_assert(borrows_value<int&> && !borrows_value<int> && !borrows_value<long&>);
+
+template <class Source>
+constexpr bool borrows_range =
+    requires(int* dst) { sc::copy_from(dst, std::declval<Source>(), sc::stream_ref{}); };
+static_assert(borrows_range<std::vector<int>&> && borrows_range<std::span<int>>);
+static_assert(!borrows_range<std::vector<int>> && !borrows_range<std::vector<long>&>);
+
+}  // namespace

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <streamcopy/streamcopy.hpp>
+#include <streamcopy/testing.hpp>
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+#include <vector>
+
+namespace sc = streamcopy;
+
+template <class T = std::uint8_t>
+std::shared_ptr<T> device_array(std::size_t count, sc::stream_ref stream) {
+  return std::reinterpret_pointer_cast<T>(sc::allocate_device(count * sizeof(T), stream).data);
+}
+
+inline std::shared_ptr<std::uint8_t> pinned_filled(std::size_t nbytes, std::uint8_t value) {
+  auto memory = std::reinterpret_pointer_cast<std::uint8_t>(sc::allocate_pinned(nbytes));
+  std::fill_n(memory.get(), nbytes, value);
+  return memory;
+}
+
+template <class T>
+std::vector<T> download(const std::shared_ptr<T>& device, std::size_t count,
+                        sc::stream_ref stream) {
+  std::vector<T> host(count);
+  sc::copy_n<T>(host.data(), device.get(), count, stream);
+  return host;
+}
+
+template <class... Owners>
+sc::owner all_of(const Owners&... owners) {
+  return std::make_shared<std::tuple<Owners...>>(owners...);
+}
+
+template <class Condition>
+bool eventually(Condition condition) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds{60};
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds{1});
+  }
+  return true;
+}
+
+/// Ends each test with nothing pending.
+class on_a_stream : public testing::Test {
+ protected:
+  void TearDown() override {
+    sc::synchronize(stream);
+    EXPECT_TRUE(eventually([] { return sc::stats().pending + sc::stats().staging_in_use == 0; }));
+  }
+
+  sc::stream stream;
+};

@@ -1,0 +1,105 @@
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import streamcopy as sc
+
+KIB, MIB = 1 << 10, 1 << 20
+TESTS = Path(__file__).resolve().parents[1]
+PRELUDE = """
+import os, sys, threading, time, weakref
+import numpy as np
+import streamcopy as sc
+from streamcopy.testing import capture, stall
+from support import simulator
+from support.basics import *
+"""
+
+
+def random_bytes(nbytes, seed=0):
+    return np.frombuffer(np.random.default_rng(seed).bytes(nbytes), np.uint8).copy()
+
+
+def pinned_filled(nbytes, value):
+    array = sc.pinned_empty(nbytes)
+    array[:] = value
+    return array
+
+
+def pageable_filled(nbytes, value):
+    return np.full(nbytes, value, np.uint8)
+
+
+def device_filled(nbytes, value, stream=None):
+    array = sc.to_device(pageable_filled(nbytes, value), stream)
+    drain(stream)
+    return array
+
+
+def values_in(array, stream=None):
+    return set(np.unique(sc.to_host(array, stream)).tolist())
+
+
+def drain(stream):
+    sc.keep_alive(stream).wait(60)
+
+
+def eventually(condition, timeout=20):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, f"still not so after {timeout} s; {sc.stats()}"
+        time.sleep(0.001)
+
+
+class Token:
+    """Anything to hold and to watch."""
+
+
+def let_releases_run():
+    """Return once both release stages have had a turn, so what is still alive is being held."""
+    token = Token()
+    watch = weakref.ref(token)
+    sc.keep_alive(_probe_stream(), token)
+    del token
+    eventually(lambda: watch() is None)
+
+
+_probes = []
+
+
+def _probe_stream():
+    if not _probes:
+        _probes.append(sc.Stream())
+    return _probes[0]
+
+
+def on_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result(120)
+
+
+def run(*command, **variables):
+    """Run Python in a new process. A variable that is None is unset."""
+    merged = {**os.environ, **variables}
+    merged["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), merged.get("PYTHONPATH")]))
+    return subprocess.run(
+        [sys.executable, *map(str, command)],
+        env={name: str(value) for name, value in merged.items() if value is not None},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+
+
+def run_script(code, **variables):
+    """Run code in a new process, which must end well and in silence. Returns what it printed."""
+    result = run("-c", PRELUDE + textwrap.dedent(code), **variables)
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
+    return result.stdout.strip()

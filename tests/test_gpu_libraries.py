@@ -1,0 +1,134 @@
+"""PyTorch, CuPy, Numba, JAX and cuda.core themselves. The protocols' tests need no GPU."""
+
+import os
+
+import numpy as np
+import pytest
+
+import streamcopy as sc
+from streamcopy.testing import stall
+from support.basics import drain, let_releases_run, pinned_filled, values_in
+
+pytestmark = pytest.mark.gpu
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+VALUES = np.arange(12, dtype="f4").reshape(3, 4)
+
+
+def library(name):
+    return pytest.importorskip(name, reason=f"needs {name}")
+
+
+class TestTorch:
+    @pytest.fixture
+    def torch(self):
+        return library("torch")
+
+    @pytest.mark.parametrize("name", ["float32", "bfloat16", "float8_e5m2"])
+    def test_tensors_go_both_ways(self, name, torch):
+        source = torch.from_numpy(VALUES).to(getattr(torch, name)).pin_memory()
+        tensor = torch.empty((4, 3), dtype=source.dtype, device="cuda").T
+        sc.copy(tensor, source, torch.cuda.current_stream())
+        device = sc.to_device(tensor.requires_grad_(name == "float32"))
+        taken = torch.from_dlpack(device)
+        assert (taken.data_ptr(), taken.cpu().tolist()) == (device.ptr, source.tolist())
+
+    @pytest.mark.parametrize("named", [False, True])
+    def test_a_slow_kernel_is_not_overtaken(self, named, torch, stream):
+        result = pinned_filled(64, 0)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            tensor = torch.ones(64, dtype=torch.uint8, device="cuda")
+            torch.cuda._sleep(1)  # Loads the kernel.
+            torch.cuda._sleep(400_000_000)
+            tensor.fill_(7)
+            transfer = sc.copy(result, tensor, stream if named else None)
+        assert not transfer.done()
+        transfer.wait(20)
+        assert result.tolist() == [7] * 64
+
+    def test_its_capture_works(self, torch):
+        graph, source = torch.cuda.CUDAGraph(), pinned_filled(64, 42)
+        tensor = torch.zeros(64, dtype=torch.uint8, device="cuda")
+        with torch.cuda.graph(graph):
+            sc.copy(tensor, source)
+            snapshot = sc.to_device(source, torch.cuda.current_stream(), read="now")
+        source[:] = 99
+        del source
+        let_releases_run()
+        for _ in range(3):
+            graph.replay()
+            torch.cuda.synchronize()
+            assert (values_in(tensor), values_in(snapshot)) == ({99}, {42})
+
+
+class TestCuPy:
+    @pytest.fixture
+    def cupy(self):
+        return library("cupy")
+
+    def test_arrays_go_both_ways(self, cupy):
+        with cupy.cuda.Stream(non_blocking=True) as theirs:
+            array = cupy.zeros((6, 4), "f4")
+            sc.copy(array[::2], VALUES)
+            device = sc.to_device(array[::-1], theirs)
+            for taken in (cupy.asarray(device), cupy.from_dlpack(device)):
+                assert taken.data.ptr == device.ptr
+                assert np.array_equal(taken.get()[::-1][::2], VALUES)
+
+    def test_its_current_stream_is_waited_for(self, cupy, stream):
+        result = pinned_filled(64, 0)
+        with cupy.cuda.Stream(non_blocking=True) as theirs:
+            array = cupy.ones(64, "u1")
+            with stall(theirs):
+                array.data.memset_async(7, 64, theirs)
+                transfer = sc.copy(result, array, stream)
+        transfer.wait(20)
+        assert result.tolist() == [7] * 64
+
+    def test_its_capture_works(self, cupy):
+        with cupy.cuda.Stream(non_blocking=True) as theirs:
+            theirs.begin_capture()
+            device = sc.to_device(pinned_filled(64, 7), theirs)
+            graph = theirs.end_capture()
+            let_releases_run()
+            graph.launch(theirs)
+        assert values_in(device) == {7}
+
+
+def test_numba_arrays_go_both_ways():
+    cuda = library("numba.cuda")
+    theirs = cuda.stream()
+    array = cuda.device_array((3, 4), "f4", stream=theirs)
+    sc.copy(array, VALUES)
+    device = sc.to_device(array, theirs)
+    taken = cuda.as_cuda_array(device)
+    assert taken.__cuda_array_interface__["data"][0] == device.ptr
+    assert np.array_equal(taken.copy_to_host(), VALUES)
+
+
+def test_jax_arrays_are_sources_and_take_ours(stream):
+    jnp = library("jax.numpy")
+    array = jnp.asarray(VALUES) + 1
+    device = sc.to_device(array, stream)
+    taken = jnp.from_dlpack(device)
+    assert taken.unsafe_buffer_pointer() == device.ptr
+    assert np.array_equal(taken, VALUES + 1)
+    with pytest.raises(ValueError, match="read-only"):
+        sc.copy(array, VALUES, stream)
+
+
+def test_cuda_core_buffers_streams_and_capture_work():
+    core = library("cuda.core")
+    gpu = core.Device()
+    gpu.set_current()
+    theirs = gpu.create_stream()
+    buffer = gpu.allocate(64, stream=theirs)
+    sc.copy(buffer, b"\7" * 64, theirs)
+    assert values_in(buffer, theirs) == {7}
+    builder = gpu.create_graph_builder().begin_building()
+    device = sc.to_device(pinned_filled(64, 9), builder.stream)
+    graph = builder.end_building().complete()
+    graph.launch(theirs)
+    drain(theirs)
+    assert values_in(device, theirs) == {9}
+    view = library("cuda.core.utils").StridedMemoryView.from_dlpack(device, stream_ptr=-1)
+    assert view.ptr == device.ptr

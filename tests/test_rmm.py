@@ -1,0 +1,207 @@
+"""`streamcopy.rmm` and `mr=`. RMM imports without a GPU but cannot allocate, so on the simulator a
+stand-in plays `DeviceBuffer`."""
+
+import array
+import inspect
+
+import numpy as np
+import pytest
+
+import streamcopy as sc
+from streamcopy import _system
+from streamcopy.testing import capture, stall
+from support.basics import MIB, eventually, let_releases_run, pinned_filled, random_bytes, values_in
+from support.memory import Foreign
+
+rmm = pytest.importorskip("rmm", reason="needs RMM")
+theirs = pytest.importorskip("rmm.pylibrmm.device_buffer", reason="needs RMM")
+ours = sc.rmm
+FUNCTIONS = ["to_device", "copy_host_to_ptr", "copy_ptr_to_host", "copy_device_to_ptr"]
+METHODS = ["copy_from_host", "copy_to_host", "copy_from_device", "tobytes"]
+
+
+class StandInBuffer(Foreign):
+    def __init__(self, *, size, stream):
+        memory = sc.device_empty(size, stream=stream)
+        super().__init__(memory.ptr, (size,), owner=memory)
+        self.ptr, self.size = memory.ptr, size
+
+
+@pytest.fixture(autouse=True)
+def _device_buffer(monkeypatch):
+    if _system.driver().simulated:
+        monkeypatch.setattr(ours, "DeviceBuffer", StandInBuffer)
+
+
+@pytest.fixture
+def rmm_stream(stream):
+    return ours.Stream(stream)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS + METHODS)
+def test_the_signatures_are_rmms(name):
+    def described(function):
+        parameters = list(inspect.signature(function).parameters.values())
+        return [(each.name, each.kind, each.default) for each in parameters[name in METHODS :]]
+
+    original = getattr(theirs.DeviceBuffer if name in METHODS else theirs, name)
+    assert described(getattr(ours, name)) == described(original)
+
+
+def error_from(function, *arguments):
+    with pytest.raises((TypeError, ValueError, BufferError, OverflowError)) as caught:
+        function(*arguments)
+    return caught.type
+
+
+BAD_BUFFERS = [
+    None,
+    3,
+    "text",
+    [1],
+    np.zeros(2, "f4"),
+    np.zeros(2, "i1"),
+    np.zeros((2, 2), "u1"),
+    np.zeros(4, "u1")[::2],
+    memoryview(bytearray(4))[::2],
+    array.array("h", [1]),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        *[("to_device", [each]) for each in BAD_BUFFERS],
+        *[("copy_host_to_ptr", [each, 4096]) for each in BAD_BUFFERS],
+        *[("copy_ptr_to_host", [4096, each]) for each in BAD_BUFFERS],
+        ("copy_ptr_to_host", [4096, b"read-only"]),
+        ("copy_ptr_to_host", [4096, np.frombuffer(b"read-only", "u1")]),
+        ("to_device", [b"a", None]),
+        ("to_device", [b"a", 0]),
+        ("copy_host_to_ptr", [b"a", -1]),
+        ("copy_device_to_ptr", [4096, "8192", 1]),
+        ("copy_device_to_ptr", [4096, 8192, -1]),
+    ],
+)
+def test_bad_arguments_raise_what_rmm_raises(name, arguments):
+    expected = error_from(getattr(theirs, name), *arguments)
+    assert error_from(getattr(ours, name), *arguments) is expected
+
+
+def exercise(find, data, stream):
+    """Uses every function, and returns all that a caller could see."""
+    half = len(data) // 2
+    buffer, second = (find("to_device")(each, stream) for each in (data, bytes(len(data))))
+    seen = [find("tobytes")(buffer)] if stream.is_default() else []
+    steps = [
+        lambda: find("copy_from_host")(second, data[half:], stream),
+        lambda: find("copy_from_device")(second, find("to_device")(data[:1], stream), stream),
+        lambda: find("copy_host_to_ptr")(data[:half], second.ptr, stream),
+        lambda: find("copy_device_to_ptr")(buffer.ptr, second.ptr, len(data), stream),
+    ]
+    for step in steps:
+        seen.append(step())
+        roomy, exact = bytearray(len(data) + 2), bytearray(len(data))
+        assert find("copy_to_host")(second, roomy, stream) is roomy
+        find("copy_ptr_to_host")(second.ptr, exact, stream)
+        fresh = find("copy_to_host")(second, None, stream)
+        sc.keep_alive(stream).wait()
+        seen += [bytes(roomy), bytes(exact), fresh.tobytes()]
+    too_long = find("to_device")(data + b"x", stream)
+    for name, wrong in [
+        ("copy_from_host", data + b"x"),
+        ("copy_from_device", too_long),
+        ("copy_from_device", data),
+        ("copy_from_device", Foreign(buffer.ptr, (1, 1))),
+        ("copy_from_device", Foreign(buffer.ptr, (2,), strides=(2,))),
+    ]:
+        seen.append(error_from(find(name), buffer, wrong, stream))
+    return [*seen, error_from(find("copy_to_host"), too_long, bytearray(len(data)), stream)]
+
+
+def in_streamcopy(name):
+    return getattr(ours, name)
+
+
+def test_shorter_sources_fill_a_prefix():
+    steps = [b"cd\0\0", b"ad\0\0", b"ab\0\0", b"abcd"]
+    expected = [item for now in steps for item in (None, now + b"\0\0", now, now)]
+    seen = exercise(in_streamcopy, b"abcd", ours.DEFAULT_STREAM)
+    assert seen == [b"abcd", *expected, *[ValueError] * 6]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("default", [True, False])
+@pytest.mark.parametrize("nbytes", [2, 4096, 9 * MIB + 1])
+def test_rmm_and_streamcopy_agree(nbytes, default, rmm_stream):
+    def in_rmm(name):
+        return getattr(theirs.DeviceBuffer if name in METHODS else theirs, name)
+
+    data, stream = random_bytes(nbytes).tobytes(), ours.DEFAULT_STREAM if default else rmm_stream
+    assert exercise(in_streamcopy, data, stream) == exercise(in_rmm, data, stream)
+    assert type(ours.to_device(data)) is rmm.DeviceBuffer
+
+
+def test_empty_buffers_work():
+    assert ours.tobytes(ours.to_device(b"")) == b""
+
+
+def test_a_dropped_pinned_source_is_safe_and_nothing_waits(rmm_stream):
+    buffer = ours.to_device(bytes(64), rmm_stream)
+    with stall(rmm_stream):
+        ours.copy_from_host(buffer, pinned_filled(64, 7), rmm_stream)
+        let_releases_run()
+        reusers = [pinned_filled(64, 9) for _ in range(8)]
+    assert (ours.tobytes(buffer, rmm_stream), len(reusers)) == (b"\7" * 64, 8)
+
+
+def test_a_host_copy_on_the_default_stream_is_complete_on_return():
+    source = pinned_filled(8 * MIB, 7)
+    buffer = ours.to_device(source)
+    source[-1] = 9
+    ours.copy_to_host(buffer, source)
+    assert source[-1] == 7
+
+
+@pytest.fixture
+def counted():
+    """RMM's own statistics adaptor, over a resource that works on the simulator too."""
+    if not _system.driver().simulated:
+        return rmm.mr.StatisticsResourceAdaptor(rmm.mr.CudaAsyncMemoryResource())
+    live = {}
+
+    def allocate(nbytes, stream):
+        memory = sc.device_empty(nbytes)
+        live[memory.ptr] = memory
+        return memory.ptr
+
+    upstream = rmm.mr.CallbackMemoryResource(allocate, lambda ptr, *_: live.pop(ptr))
+    return rmm.mr.StatisticsResourceAdaptor(upstream)
+
+
+def test_a_resource_sees_our_allocations_and_frees(counted, stream):
+    with stall(stream):
+        arrays = [
+            sc.to_device(b"\7" * 256, stream, mr=counted),
+            *sc.to_device_batch([b"a", b"b"], stream, mr=counted),
+        ]
+        sc.device_empty(1024, stream=stream, mr=counted)
+        let_releases_run()
+        assert counted.allocation_counts.current_bytes == 256 + 512 + 1024
+    assert [values_in(each) for each in arrays] == [{7}, {97}, {98}]
+    del arrays
+    eventually(lambda: counted.allocation_counts.current_bytes == 0)
+    assert counted.allocation_counts.total_count == 3
+
+
+def test_a_resource_works_under_capture(counted, stream):
+    with capture(stream) as graph:
+        device = sc.to_device(b"\7", stream, mr=counted)
+    for _ in range(2):
+        graph.launch()
+        assert values_in(device) == {7}
+
+
+def test_something_else_is_no_resource():
+    with pytest.raises(TypeError, match="mr is a str"):
+        sc.device_empty(1, mr="pool")

@@ -1,0 +1,166 @@
+"""Promises 3 to 5: when a source is read, and when a call waits."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import streamcopy as sc
+from streamcopy.testing import stall
+from support.basics import (
+    MIB,
+    device_filled,
+    drain,
+    eventually,
+    pageable_filled,
+    pinned_filled,
+    random_bytes,
+    run_script,
+    values_in,
+)
+
+
+@pytest.mark.parametrize("nbytes", [8, 200_000, 9 * MIB])
+@pytest.mark.parametrize(
+    ("make", "read", "arrives"),
+    [
+        (pageable_filled, "auto", 7),
+        (pageable_filled, "now", 7),
+        (pinned_filled, "auto", 9),
+        (pinned_filled, "now", 7),
+        (pinned_filled, "stream", 9),
+    ],
+)
+def test_the_source_is_read_when_promised_and_nothing_waits(
+    make, read, arrives, nbytes, any_stream
+):
+    source = make(nbytes, 7)
+    with stall(any_stream):
+        single = sc.to_device(source, any_stream, read=read)
+        batched = sc.to_device_batch([source], any_stream, read=read)
+        source[:] = 9
+    assert values_in(single, any_stream) == values_in(batched[0], any_stream) == {arrives}
+
+
+def blocks_until_the_stall_ends(stream, work, meanwhile=lambda: None):
+    """The main thread goes on during `work`, so the GIL is free too."""
+    thread = threading.Thread(target=work)
+    with stall(stream):
+        thread.start()
+        thread.join(0.05)
+        meanwhile()
+        assert thread.is_alive()
+    thread.join()
+
+
+@pytest.mark.parametrize(
+    "upload", [sc.copy, lambda dst, src, *more, **read: sc.copy_batch([dst], [src], *more, **read)]
+)
+def test_a_pageable_source_can_be_read_in_stream_order(upload, stream):
+    source, device = pageable_filled(64, 7), sc.device_empty(64, stream=stream)
+    blocks_until_the_stall_ends(
+        stream, lambda: upload(device, source, stream, read="stream"), lambda: source.fill(9)
+    )
+    assert values_in(device) == {9}
+
+
+@pytest.mark.parametrize("nbytes", [8, 9 * MIB])
+def test_a_pageable_download_is_complete_on_return(nbytes, stream):
+    device, host, seen = device_filled(nbytes, 7, stream), pageable_filled(nbytes, 0), []
+
+    def download():
+        transfer = sc.copy(host, device, stream)
+        seen.extend([host.min(), transfer.done()])
+
+    blocks_until_the_stall_ends(stream, download)
+    assert seen == [7, True]
+
+
+def test_a_pinned_download_is_complete_with_its_transfer(stream):
+    device, host = device_filled(64, 7, stream), pinned_filled(64, 0)
+    with stall(stream):
+        transfer = sc.copy(host, device, stream)
+        assert (transfer.done(), host.max()) == (False, 0)
+    transfer.wait()
+    assert host.tolist() == [7] * 64
+
+
+def test_an_upload_past_the_budget_waits_in_bounded_memory(stream):
+    drain(stream)
+    eventually(sc.trim)
+    sc.configure(staging_budget="8MiB")
+    source, device = random_bytes(40 * MIB), sc.device_empty(40 * MIB, stream=stream)
+    blocks_until_the_stall_ends(
+        stream,
+        lambda: sc.copy(device, source, stream),
+        lambda: eventually(lambda: sc.stats().staging_in_use == 8 * MIB),
+    )
+    assert np.array_equal(sc.to_host(device), source)
+    assert sc.stats().staging_bytes == 8 * MIB
+
+
+def test_a_stalled_stream_with_all_the_staging_memory_starves_nobody(stream, other):
+    sc.configure(staging_budget="4MiB")
+    source = random_bytes(4 * MIB)
+    with stall(stream):
+        held_up = sc.to_device(source, stream)
+        assert sc.stats().staging_in_use == 4 * MIB
+        assert np.array_equal(sc.to_host(sc.to_device(source, other)), source)
+    assert np.array_equal(sc.to_host(held_up), source)
+
+
+def test_a_full_driver_queue_blocks_without_the_gil(stream):
+    source, device = pinned_filled(8, 7), sc.device_empty(8, stream=stream)
+    blocks_until_the_stall_ends(
+        stream, lambda: [sc.copy(device, source, stream) for _ in range(3000)]
+    )
+    assert values_in(device) == {7}
+
+
+@pytest.mark.parametrize(("threads", "chunk"), [(1, "64KiB"), (3, "1MiB"), (8, 100_001)])
+def test_any_staging_settings_give_the_same_bytes(threads, chunk, stream):
+    sc.configure(staging_threads=threads, chunk_size=chunk)
+    source = random_bytes(7 * MIB + 11)
+    assert np.array_equal(sc.to_host(sc.to_device(source[3:], stream)), source[3:])
+
+
+def test_workers_start_lazily_and_all_threads_sleep_when_idle():
+    run_script(
+        """
+        import glob
+        def switches():
+            tasks = glob.glob("/proc/self/task/*")
+            tasks = [task for task in tasks if open(task + "/comm").read().startswith("sc-")]
+            return [open(task + "/status").read().partition("voluntary")[2] for task in tasks], [
+                open(task + "/stat").read().split()[13:15] for task in tasks]
+        def still():
+            before = switches()
+            time.sleep(0.1)
+            return switches() == before
+        sc.to_device(bytes(4096))
+        assert sc.stats().threads == 0
+        sc.to_host(sc.to_device(bytes(8 * MIB)))
+        assert sc.stats().threads == 3
+        eventually(still)
+        """,
+        STREAMCOPY_STAGING_THREADS=4,
+    )
+
+
+def test_workers_are_sized_from_the_cpus_that_the_process_may_use():
+    code = """
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        print(sc.settings()["staging_threads"].value)
+    """
+    assert run_script(code) == "1"
+
+
+def test_trim_returns_unused_memory_only():
+    run_script("""
+        kept = pinned_filled(64, 7)
+        sc.to_host(sc.to_device(pinned_filled(8 * MIB, 1)))
+        eventually(lambda: sc.stats().pending == 0)
+        assert sc.stats().staging_bytes > 0 and sc.trim()
+        assert (sc.stats().staging_bytes, sc.stats().pinned_bytes) == (0, 2 * MIB)
+        assert values_in(sc.to_device(kept)) == {7}
+    """)
