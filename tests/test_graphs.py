@@ -179,6 +179,7 @@ def test_another_threads_global_capture_survives_all_that_we_do():
         def use_everything():
             stream = sc.Stream()
             sc.keep_alive(stream, Finalizer())
+            sc.keep_alive(stream, Finalizer()).wait()
             for nbytes in (64, MIB, 20 * MIB):
                 assert values_in(sc.to_device(pageable_filled(nbytes, 7), stream)) == {7}
                 sc.copy(pinned_filled(nbytes, 0), sc.device_empty(nbytes), stream).wait()

@@ -112,6 +112,11 @@ class TestTorchOnTheHost:
         sc.copy(weights, np.array([3, 4], "f4"), stream)
         assert weights.tolist() == [3, 4]
 
+    def test_a_pytorch_without_the_c_functions_works_through_dlpack(self, torch, stream):
+        older = type("Older", (torch.Tensor,), {"__dlpack_c_exchange_api__": None})
+        tensor = torch.ones(2, requires_grad=True).as_subclass(older)
+        assert sc.to_host(sc.to_device(tensor, stream)).tolist() == [1, 1]
+
     def test_tensors_serve_as_indices_and_tables(self, torch, stream):
         table, rows = sc.to_device(np.arange(4, dtype="u1"), stream), np.zeros(2, "u1")
         sc.copy_rows(rows, table, src_index=torch.tensor([3, 1]))

@@ -55,10 +55,10 @@ struct function {
   context* owner;
 };
 
-using module = std::array<function, 4>;
+using kernel_set = std::array<function, 4>;
 
 CUresult ModuleLoadData(CUmodule* handle, const void* image) {
-  static auto* const loaded = new std::deque<module>;
+  static auto* const loaded = new std::deque<kernel_set>;
   unsafe_during_capture();
   require(std::strstr(static_cast<const char*>(image), ".version") != nullptr,
           CUDA_ERROR_INVALID_PTX);
@@ -79,7 +79,7 @@ CUresult ModuleLoadData(CUmodule* handle, const void* image) {
 }
 
 CUresult ModuleGetFunction(CUfunction* found, CUmodule handle, const char* name) {
-  for (auto& each : *reinterpret_cast<module*>(handle)) {
+  for (auto& each : *reinterpret_cast<kernel_set*>(handle)) {
     *found = reinterpret_cast<CUfunction>(&each);
     if (std::strcmp(each.name, name) == 0) return CUDA_SUCCESS;
   }

@@ -61,9 +61,10 @@ TEST_F(stress, sixteen_threads_share_a_small_budget) {
   sc::configure(sc::setting::staging_threads, 3);
   EXPECT_EQ(sc::warm_up(), "");
   {
-    std::vector<std::jthread> threads;
-    for (unsigned rank = 0; rank < 16; ++rank)
-      threads.emplace_back(work, rank, sc::stream_ref{stream});
+    std::array<std::jthread, 16> threads;
+    for (unsigned rank = 0; rank < threads.size(); ++rank) {
+      threads.at(rank) = std::jthread{work, rank, sc::stream_ref{stream}};
+    }
   }
   sc::configure(sc::setting::staging_budget, std::nullopt);
   sc::configure(sc::setting::staging_threads, std::nullopt);

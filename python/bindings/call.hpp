@@ -37,7 +37,7 @@ class call {
 
   /// Runs `work(stream, owner, dependencies)` without the GIL.
   template <class Work>
-  sc::transfer run(Work work) {
+  sc::transfer run(const Work& work) {
     const sc::stream_ref handle = stream().handle;
     owner_ = held_.to_owner();
     const sc::transfer result = without_gil([&] { return work(handle, owner_, after_.all()); });
@@ -47,7 +47,7 @@ class call {
 
   /// The same, as a `Transfer`.
   template <class Work>
-  py::object start(Work work) {
+  py::object start(const Work& work) {
     return make_transfer(run(work), held_);
   }
 

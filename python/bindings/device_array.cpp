@@ -118,9 +118,7 @@ void device_array::add_dependencies(const python_stream& user, follow what,
 void device_array::record_use(const python_stream& user, const sc::transfer& point, bool writes) {
   if (point.captured()) {
     shared_ = true;  // A graph may be launched at any time.
-  } else if (is_home(user)) {
-    home_use_ = point;
-  } else if (writes) {
+  } else if (writes && !is_home(user)) {
     foreign_write_ = point;
   } else if (user.handle == home_.handle) {
     home_use_ = point;

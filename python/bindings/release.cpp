@@ -100,7 +100,13 @@ void bundle::add(py::handle object) {
 }
 
 void bundle::clear() const noexcept {
-  if (!empty()) clear_list(list_.ptr());
+  if (empty()) return;
+  try {
+    const sc::relaxed_capture relaxed;  // A finalizer may call CUDA.
+    clear_list(list_.ptr());
+  } catch (const std::exception&) {  // The release thread will do it.
+    return;
+  }
 }
 
 sc::owner bundle::to_owner() const {

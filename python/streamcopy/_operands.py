@@ -20,15 +20,16 @@ def _is_jax(kind: type) -> bool:
     return _library(kind) in ("jax", "jaxlib")
 
 
-def _is_torch(thing: object) -> bool:
-    return "torch" in sys.modules and isinstance(thing, sys.modules["torch"].Tensor)
+def _is_torch(kind: type) -> bool:
+    return "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor)
 
 
 def protocol_for(kind: type) -> object:
     """A capsule with DLPack's C functions, True to try the array interface, or False."""
     if _is_jax(kind):  # Its array interface has no stream, and blocks the host instead.
         return False
-    return getattr(kind, "__dlpack_c_exchange_api__", True)
+    # An older PyTorch's array interface has no stream either, and refuses `requires_grad`.
+    return getattr(kind, "__dlpack_c_exchange_api__", None) or not _is_torch(kind)
 
 
 def export(thing: Any, name: str, stream: int, ordered: bool) -> tuple[object, bool]:
@@ -46,7 +47,7 @@ def export(thing: Any, name: str, stream: int, ordered: bool) -> tuple[object, b
 
 
 def _capsule(thing: Any, name: str, stream: int, ordered: bool) -> object:
-    if _is_torch(thing):
+    if _is_torch(type(thing)):
         refuse_lazy_view(thing, name)
         thing = thing.detach()
     consumer: int | None = None
@@ -88,7 +89,7 @@ def opaque_dtype(thing: object, interface: dict[str, Any]) -> np.dtype[Any]:
 
 
 def refuse_lazy_view(thing: Any, name: str) -> None:
-    if _is_torch(thing) and (thing.is_conj() or thing.is_neg()):
+    if _is_torch(type(thing)) and (thing.is_conj() or thing.is_neg()):
         raise ValueError(
             f"{name} is a lazily conjugated or negated view, so its memory holds other values; "
             "call resolve_conj().resolve_neg() first"

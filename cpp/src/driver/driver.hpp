@@ -27,6 +27,7 @@ struct entry_point {
 };
 
 struct driver_api {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument names a member.
 #define STREAMCOPY_DECLARE(name, version) entry_point<PFN_cu##name##_v##version> name{"cu" #name};
   STREAMCOPY_ENTRY_POINTS(STREAMCOPY_DECLARE)
 #undef STREAMCOPY_DECLARE

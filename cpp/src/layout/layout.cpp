@@ -74,7 +74,7 @@ void layout::arrange(side lead) {
     each = {each.extent, -each.dst_stride, -each.src_stride};
   }
   // A broadcast axis goes outermost, where it splits no run.
-  std::ranges::stable_sort(axes, std::greater{}, [&](const axis& each) {
+  std::ranges::sort(axes, std::greater{}, [&](const axis& each) {
     return static_cast<std::size_t>(stride_of(each, lead)) - 1;
   });
   merge();

@@ -19,7 +19,7 @@ const char* const ptx =
 constexpr std::array names{"copy_pieces", "copy_rows", "copy_strided", "load_sms"};
 constexpr std::size_t blocks_that_fill_the_link = 16;
 
-struct module {
+struct kernel_set {
   std::array<CUfunction, names.size()> functions{};
   std::size_t multiprocessors{};
   const char* refusal{};
@@ -27,20 +27,20 @@ struct module {
 
 class module_table {
  public:
-  const module* find(std::uint64_t context_id) {
+  const kernel_set* find(std::uint64_t context_id) {
     const std::scoped_lock lock{mutex_};
     const auto found = by_context_.find(context_id);
     return found != by_context_.end() ? &found->second : nullptr;
   }
 
-  const module* add(std::uint64_t context_id, const module& loaded) {
+  const kernel_set* add(std::uint64_t context_id, const kernel_set& loaded) {
     const std::scoped_lock lock{mutex_};
     return &by_context_.try_emplace(context_id, loaded).first->second;
   }
 
  private:
   std::mutex mutex_;
-  std::map<std::uint64_t, module> by_context_;
+  std::map<std::uint64_t, kernel_set> by_context_;
 };
 
 const char* lasting_refusal(CUresult code) {
@@ -55,31 +55,32 @@ const char* lasting_refusal(CUresult code) {
   }
 }
 
-module load(int device){module loaded;
-loaded.multiprocessors =
-    static_cast<std::size_t>(device_attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT));
-CUmodule handle = nullptr;
-const CUresult code = cu().ModuleLoadData.raw(&handle, ptx);
-loaded.refusal = lasting_refusal(code);
-if (loaded.refusal != nullptr) return loaded;
-if (code != CUDA_SUCCESS) fail(code, cu().ModuleLoadData.name);
-// With lazy loading, this is the step that waits for the GPU.
-for (std::size_t i = 0; i < names.size(); ++i) {
-  cu().ModuleGetFunction(&loaded.functions.at(i), handle, names.at(i));
-}
-return loaded;
+kernel_set load(int device) {
+  kernel_set loaded;
+  loaded.multiprocessors =
+      static_cast<std::size_t>(device_attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT));
+  CUmodule handle = nullptr;
+  const CUresult code = cu().ModuleLoadData.raw(&handle, ptx);
+  loaded.refusal = lasting_refusal(code);
+  if (loaded.refusal != nullptr) return loaded;
+  if (code != CUDA_SUCCESS) fail(code, cu().ModuleLoadData.name);
+  // With lazy loading, this is the step that waits for the GPU.
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    cu().ModuleGetFunction(&loaded.functions.at(i), handle, names.at(i));
+  }
+  return loaded;
 }  // namespace
 
-const module& loaded_module(const stream_scope& stream) {
+const kernel_set& loaded_module(const stream_scope& stream) {
   return *immortal<module_table>().find(stream.context_id());
 }
 
-}  // namespace streamcopy::detail
+}  // namespace
 
 const char* why_no_kernel(const stream_scope& stream, load_when urgency) {
   auto& table = immortal<module_table>();
   const std::uint64_t context_id = stream.context_id();
-  if (const module* known = table.find(context_id)) return known->refusal;
+  if (const kernel_set* known = table.find(context_id)) return known->refusal;
   if (urgency == load_when::idle && (stream.capturing() || !stream.idle())) {
     return "the kernel is not loaded, and loading would wait for the stream; call warm_up() first";
   }

@@ -39,8 +39,8 @@ struct row_operand {
       bounds = span_of(given.data, given.count, given.pitch_bytes, row_bytes);
       memory = inspect(bounds.begin, bounds.nbytes, {name}, given.on_device);
     }
-    if (!given.index || given.index->count == 0) return;
-    const row_index& index = *given.index;
+    const row_index index = given.index.value_or(row_index{});
+    if (index.count == 0) return;
     if (!std::has_single_bit(index.item_bytes) || index.item_bytes > 8) {
       refuse(index_name, " has entries of ", +index.item_bytes, " bytes; use 1, 2, 4 or 8");
     }

@@ -75,12 +75,10 @@ void queue_boxes(const layout& what, const memory_facts& to, const memory_facts&
     return shape.slices.extent > 1 ? static_cast<std::size_t>(slice_stride / pitch)
                                    : shape.rows.extent;
   };
-  CUDA_MEMCPY3D box{};
+  CUDA_MEMCPY3D box{.srcMemoryType = type_of(from), .dstMemoryType = type_of(to)};
   box.WidthInBytes = what.run_bytes;
   box.Height = shape.rows.extent;
   box.Depth = shape.slices.extent;
-  box.dstMemoryType = type_of(to);
-  box.srcMemoryType = type_of(from);
   box.dstPitch = static_cast<std::size_t>(shape.rows.dst_stride);
   box.srcPitch = static_cast<std::size_t>(shape.rows.src_stride);
   box.dstHeight = height(shape.slices.dst_stride, shape.rows.dst_stride);
