@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(streamcopy VERSION 0.1.0 LANGUAGES CXX)
 
-option(STREAMCOPY_PYTHON "Build the Python bindings" ${SKBUILD})
+option(STREAMCOPY_PYTHON "Build the Python bindings" OFF)
 option(STREAMCOPY_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -13,4 +13,4 @@ python ci/build_ptx.py --check
 cmake -S . -B build/lint -G Ninja --log-level=WARNING -DSTREAMCOPY_PYTHON=ON -DSTREAMCOPY_TESTS=ON \
   -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -Dpybind11_DIR="$(python -m pybind11 --cmakedir)"
 git ls-files -z 'cpp/*.cpp' 'python/*.cpp' |
-  xargs -0 -n 4 -P "$(nproc)" clang-tidy -p build/lint --quiet
+  xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build/lint --quiet
