@@ -133,8 +133,12 @@ def test_an_array_outlives_a_bare_handle(nbytes):
     assert values_in(device) == {7}
 
 
-def test_shared_memory_is_kept_for_foreign_work_on_its_stream(stream, other):
+@pytest.mark.parametrize("through_dlpack", [False, True])
+def test_shared_memory_is_kept_for_foreign_work(through_dlpack, stream, other):
     source, device = pinned_filled(64, value=7), sc.device_empty(64, stream=stream)
+    if through_dlpack:  # With no argument, it names the legacy stream.
+        device.__dlpack__()
+        stream = 0
     with stall(stream):
         sc.memcpy_async(device.ptr, source.ctypes.data, 64, stream)
         del device

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import streamcopy as sc
 from streamcopy.testing import capture, stall
-from support.basics import random_bytes
+from support.basics import pinned_filled, random_bytes
 from support.memory import KINDS, Memory
 
 INDEX_FORMS = st.sampled_from(["list", "i1", "u2", ">i4", "i8", "device i4", "device u8", None])
@@ -75,7 +75,9 @@ def test_a_host_index_may_be_reused_and_a_device_index_is_read_in_stream_order(t
         sc.copy_rows(result, table, dst_index=on_host, src_index=on_device)
         on_host[:] = 99
         del on_device
+        reusers = [pinned_filled(256, 255) for _ in range(64)]
     assert sc.to_host(result).tolist() == [[9, 10, 11], [6, 7, 8]]
+    assert min(each.min() for each in reusers) == 255
 
 
 def test_rows_can_move_within_one_array(table):

@@ -14,6 +14,7 @@ namespace sc = streamcopy;
 
 static_assert(std::is_convertible_v<cudaStream_t, sc::stream_ref>);
 static_assert(std::is_convertible_v<cuda::stream_ref, sc::stream_ref>);
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"  // Older code still has this type.
 static_assert(std::is_convertible_v<rmm::cuda_stream_view, sc::stream_ref>);
 
 int main() {
