@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 import streamcopy as sc
 from streamcopy import _system
 from support import simulator
-from support.basics import eventually
+from support.basics import eventually, let_releases_run
 
 os.environ["STREAMCOPY_PROFILE"] = "off"
 try:
@@ -43,6 +43,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _warm():
     assert sc.warm_up() is None
+    let_releases_run()  # Makes its stream now; under a stall, that can block on a GPU.
     gc.collect()
     gc.freeze()  # Keeps the collections in tests quick.
 

@@ -40,7 +40,7 @@ def export(thing: Any, name: str, stream: int, ordered: bool) -> tuple[object, b
         return thing, False
     if isinstance(thing, np.generic):
         return np.asarray(thing), True
-    if hasattr(thing, "__dlpack__"):
+    if hasattr(thing, "__dlpack__") and not isinstance(thing, type):
         immutable = _is_jax(type(thing)) or _library(type(thing)) == "pyarrow"
         return _capsule(thing, name, stream, ordered), immutable
     return _from_buffer(thing, name), False

@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -63,21 +64,18 @@ class Token:
 
 
 def let_releases_run():
-    """Return once both release stages have had a turn, so what is still alive is being held."""
-    token = Token()
-    watch = weakref.ref(token)
-    sc.keep_alive(_probe_stream(), token)
-    del token
-    eventually(lambda: watch() is None)
+    """Return once all that could be let go has been, so what is still alive is being held."""
+    for _ in range(3):  # One release can set off another.
+        token = Token()
+        watch = weakref.ref(token)
+        sc.keep_alive(_probe_stream(), token)
+        del token
+        eventually(lambda watch=watch: watch() is None)
 
 
-_probes = []
-
-
+@functools.cache
 def _probe_stream():
-    if not _probes:
-        _probes.append(sc.Stream())
-    return _probes[0]
+    return sc.Stream()
 
 
 def on_thread(function, *arguments):
