@@ -45,7 +45,7 @@ memory_facts look_up(std::uintptr_t address) {
 
 std::ostream& operator<<(std::ostream& out, const operand_name& name) {
   out << name.base;
-  return name.index ? out << '[' << *name.index << ']' : out;
+  return name.index != operand_name::no_index ? out << '[' << name.index << ']' : out;
 }
 
 memory_facts inspect(std::uintptr_t address, std::size_t nbytes, operand_name name,

@@ -37,8 +37,10 @@ inline constexpr memory_facts own_pinned_memory{.kind = memory_kind::pinned, .ma
 
 /// Names an operand in an error: `dst`, or `srcs[3]`.
 struct operand_name {
+  static constexpr std::size_t no_index = SIZE_MAX;
+
   const char* base;
-  std::optional<std::size_t> index{};
+  std::size_t index{no_index};
 };
 std::ostream& operator<<(std::ostream& out, const operand_name& name);
 
@@ -52,7 +54,7 @@ std::ostream& operator<<(std::ostream& out, const operand_name& name);
 class memory_cache {
  public:
   [[nodiscard]] const memory_facts& inspect(std::uintptr_t address, std::size_t nbytes,
-                                            operand_name name, bool on_device = false) {
+                                            const operand_name& name, bool on_device = false) {
     if (!last_->covers(address, nbytes)) last_ = &find(address, nbytes, name, on_device);
     return *last_;
   }

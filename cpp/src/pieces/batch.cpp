@@ -17,7 +17,7 @@ batch_call::batch_call(const stream_scope& stream, batch_options& options,
   direct_.reserve(expected_pieces);
 }
 
-void batch_call::add(const located_piece& next, operand_name dst, operand_name src) {
+void batch_call::sort_in(located_piece next, operand_name dst, operand_name src) {
   const path chosen =
       choose_path(next.dst->kind, next.src->kind, options_.read, stream_.capturing());
   if (stream_.capturing()) refuse_partly_pinned(chosen, true, *next.dst, *next.src, dst, src);
@@ -28,7 +28,6 @@ void batch_call::add(const located_piece& next, operand_name dst, operand_name s
              ", which is pageable or on another device; pin it, or leave the choice open");
     }
   }
-  total_bytes_ += next.what.nbytes;
   switch (chosen) {
     case path::direct: direct_.add(next); break;
     case path::upload: uploads_.push_back(next); break;

@@ -11,11 +11,21 @@ class batch_call : immovable {
   batch_call(const stream_scope& stream, batch_options& options, std::size_t expected_pieces);
 
   /// Throws, naming the piece, if it cannot be copied the way that was asked for.
-  void add(const located_piece& next, operand_name dst, operand_name src);
+  [[gnu::always_inline]] void add(const located_piece& next, const operand_name& dst,
+                                  const operand_name& src) {
+    total_bytes_ += next.what.nbytes;
+    if (direct_.same_memory_as_last(next)) {  // All that `sort_in` decides would be the same.
+      direct_.add(next);
+    } else {
+      sort_in(next, dst, src);
+    }
+  }
 
   transfer run(const char* trace_name);
 
  private:
+  void sort_in(located_piece next, operand_name dst, operand_name src);
+
   const stream_scope& stream_;
   batch_options& options_;
   int device_;

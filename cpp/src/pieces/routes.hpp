@@ -23,10 +23,14 @@ class direct_batch {
 
   void reserve(std::size_t count) { pieces_.reserve(count); }
 
+  [[nodiscard]] bool same_memory_as_last(const located_piece& next) const noexcept {
+    return !pieces_.empty() && pieces_.back().dst == next.dst && pieces_.back().src == next.src;
+  }
+
   /// Extends the last piece if this one follows it on both sides, within the same allocations.
-  void add(const located_piece& next) {
+  [[gnu::always_inline]] void add(const located_piece& next) {
     total_bytes_ += next.what.nbytes;
-    if (!pieces_.empty() && pieces_.back().dst == next.dst && pieces_.back().src == next.src) {
+    if (same_memory_as_last(next)) {
       piece& last = pieces_.back().what;
       if (address_of(last.dst) + last.nbytes == address_of(next.what.dst) &&
           address_of(last.src) + last.nbytes == address_of(next.what.src)) {
@@ -39,7 +43,13 @@ class direct_batch {
       from_host_ = from_host_ || on_host(next.src->kind);
       to_host_ = to_host_ || on_host(next.dst->kind);
     }
-    pieces_.push_back(next);
+    // Inlined and field by field: a wide load of what was just stored in parts stalls the CPU.
+    located_piece& added = pieces_.emplace_back();
+    added.what.dst = next.what.dst;
+    added.what.src = next.what.src;
+    added.what.nbytes = next.what.nbytes;
+    added.dst = next.dst;
+    added.src = next.src;
   }
 
   [[nodiscard]] const std::vector<located_piece>& pieces() const noexcept { return pieces_; }
