@@ -58,6 +58,13 @@ def _leaves_nothing_behind():
 
 
 @pytest.fixture
+def settled():
+    """For a test that counts bytes: no earlier test's garbage is freed in the middle of it."""
+    gc.collect()
+    let_releases_run()
+
+
+@pytest.fixture
 def stream():
     return sc.Stream()
 

@@ -198,7 +198,7 @@ def test_without_pinned_memory_copies_are_slower_but_right():
     """)
 
 
-def test_full_device_memory_is_a_memory_error_until_some_is_dropped(stream):
+def test_full_device_memory_is_a_memory_error_until_some_is_dropped(stream, settled):
     eventually(sc.trim)
     with simulator.knobs(device_limit=simulator.knob("device_bytes") + 9 * MIB):
         first = sc.to_device(pageable_filled(8 * MIB, 1), stream)

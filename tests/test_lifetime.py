@@ -148,7 +148,7 @@ def test_shared_memory_is_kept_for_foreign_work(through_dlpack, stream, other):
     assert [values_in(each) for each in reusers] == [{9}] * 8
 
 
-def test_device_memory_comes_back(stream):
+def test_device_memory_comes_back(stream, settled):
     before = sc.stats().device_in_use
     arrays = [sc.device_empty(nbytes, stream=stream) for nbytes in (256, MIB)]
     assert arrays[1].ptr != 0
