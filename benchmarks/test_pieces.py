@@ -74,8 +74,9 @@ def test_device_rows_against_pytorch(race):
     src, dst = (library.array(each.view("f4")) for each in (job.data, np.zeros_like(job.data)))
     to, of = library.array(job.to), library.array(job.of)
     theirs = library.trial(
-        lambda: dst.index_copy_(0, to, src.index_select(0, of)).view(library.torch.uint8),
+        lambda: dst.index_copy_(0, to, src.index_select(0, of)),
         job.expected,
+        dst.view(library.torch.uint8),
     )
     trials = {OURS: job.rows(job.ours.array), "PyTorch": theirs}
     race(job.workload("copy_rows", trials, Target("PyTorch", 1.5)))

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from streamcopy import _system
+import streamcopy as sc
+from streamcopy import _bench, _system
 from support.basics import TESTS, run, run_script
 
 ROOT = TESTS.parent
@@ -40,6 +41,12 @@ def test_the_demo_checks_bytes_and_says_where_it_runs():
     text = streamcopy("demo", STREAMCOPY_DRIVER=None).stdout
     assert text.count("  ok  ") == 3
     assert ("This is the simulator" in text) != ("plain driver call" in text)
+
+
+def test_the_demos_speed_table_has_the_plain_call_and_the_limit():
+    header, _, row = _bench.report(_bench.beside_plain_call()[:1], rounds=1).splitlines()
+    assert re.search(r"streamcopy +\| plain driver call +\| limit", header)
+    assert "upload, 4 KiB pageable" in row
 
 
 def test_bench_prints_the_table_and_judges_no_simulated_time():
@@ -101,7 +108,5 @@ def test_the_readme_example_runs():
 
 
 def test_the_reference_names_everything_public():
-    import streamcopy as sc
-
     pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     assert [name for name in [*sc.__all__, *sc.settings()] if f"`{name}" not in pages] == []
