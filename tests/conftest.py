@@ -43,7 +43,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _warm():
     assert sc.warm_up() is None
-    let_releases_run()  # Makes its stream now; under a stall, that can block on a GPU.
+    let_releases_run()  # Makes its streams now; under a stall, that can block on a GPU.
     gc.collect()
     gc.freeze()  # Keeps the collections in tests quick.
 

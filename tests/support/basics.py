@@ -66,16 +66,20 @@ class Token:
 def let_releases_run():
     """Return once all that could be let go has been, so what is still alive is being held."""
     for _ in range(3):  # One release can set off another.
-        token = Token()
-        watch = weakref.ref(token)
-        sc.keep_alive(_probe_stream(), token)
-        del token
-        eventually(lambda watch=watch: watch() is None)
+        watches = [_watch_a_token(stream) for stream in _probe_streams()]
+        eventually(lambda watches=watches: any(watch() is None for watch in watches))
+
+
+def _watch_a_token(stream):
+    token = Token()
+    sc.keep_alive(stream, token)
+    return weakref.ref(token)
 
 
 @functools.cache
-def _probe_stream():
-    return sc.Stream()
+def _probe_streams():
+    """Several, since on a GPU one of them may share a hardware queue with a stalled stream."""
+    return [sc.Stream() for _ in range(3)]
 
 
 def on_thread(function, *arguments):
