@@ -30,6 +30,15 @@ struct pieces_arguments {
   u64 count;
 };
 
+/// A short table travels with the launch, which saves a trip over the link to fetch it.
+struct few_pieces_arguments {
+  static constexpr unsigned most = 16;
+  static constexpr u64 segment_bytes = 2048;  // What a warp has in flight at once.
+
+  u64 count;
+  job pieces[most];
+};
+
 struct row_side {
   u64 data;
   u64 rows;
@@ -120,6 +129,22 @@ STREAMCOPY_DEVICE void run(Memory& memory, const pieces_arguments& arguments, th
       reinterpret_cast<const job*>(memory.at(arguments.table, arguments.count * sizeof(job)));
   for (u64 i = me.index / warp_size; i < arguments.count; i += me.total / warp_size) {
     warp_copy(memory, table[i], static_cast<unsigned>(me.index % warp_size));
+  }
+}
+
+/// The warps take turns at the segments of all the pieces, laid end to end.
+template <class Memory>
+STREAMCOPY_DEVICE void run(Memory& memory, const few_pieces_arguments& arguments, thread_place me) {
+  constexpr u64 segment = few_pieces_arguments::segment_bytes;
+  u64 at = me.index / warp_size * segment;
+  for (u64 i = 0; i < arguments.count; ++i) {
+    const job whole = arguments.pieces[i];
+    for (; at < whole.nbytes; at += me.total / warp_size * segment) {
+      const u64 left = whole.nbytes - at;
+      warp_copy(memory, job{whole.dst + at, whole.src + at, left < segment ? left : segment},
+                static_cast<unsigned>(me.index % warp_size));
+    }
+    at -= (whole.nbytes + segment - 1) / segment * segment;
   }
 }
 

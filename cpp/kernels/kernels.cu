@@ -23,6 +23,11 @@ __global__ void __launch_bounds__(block_size) copy_pieces(pieces_arguments argum
   run_thread(arguments);
 }
 
+__global__ void __launch_bounds__(block_size)
+    copy_few_pieces(const __grid_constant__ few_pieces_arguments arguments) {
+  run_thread(arguments);
+}
+
 __global__ void __launch_bounds__(block_size) copy_rows(rows_arguments arguments) {
   run_thread(arguments);
 }

@@ -55,7 +55,7 @@ struct function {
   context* owner;
 };
 
-using kernel_set = std::array<function, 4>;
+using kernel_set = std::array<function, 5>;
 
 CUresult ModuleLoadData(CUmodule* handle, const void* image) {
   static auto* const loaded = new std::deque<kernel_set>;
@@ -66,6 +66,7 @@ CUresult ModuleLoadData(CUmodule* handle, const void* image) {
   drain_all();
   context* owner = &current_context();
   loaded->push_back({{{"copy_pieces", emulate<kernels::pieces_arguments>, owner},
+                      {"copy_few_pieces", emulate<kernels::few_pieces_arguments>, owner},
                       {"copy_rows", emulate<kernels::rows_arguments>, owner},
                       {"copy_strided", emulate<kernels::strided_arguments>, owner},
                       {"load_sms", load_sms, owner}}});

@@ -108,8 +108,9 @@ class staged_copy final : public staged_work {
   }
 
   [[nodiscard]] task_group start_host_side(std::size_t chunk, std::byte* block) const override {
+    const bool up = job_.staged_side() == side::src;
     return start_host_copy(chunks_.part(chunk).packed(other(job_.staged_side()), block),
-                           stores_for(job_.what.nbytes()));
+                           up ? stores_for_upload : stores_for(job_.what.nbytes()));
   }
 
   void queue_device_side(guard& call, std::size_t chunk,

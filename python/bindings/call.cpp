@@ -79,6 +79,7 @@ void call::add_result(py::handle result, const device_memory& memory) {
 }
 
 void call::record(const sc::transfer& result) {
+  sweep_releases(device_array::harmless_to_destroy);
   if (result.immediate()) {
     held_.clear();
     return;

@@ -100,28 +100,6 @@ py::object memcpy_async(py::handle dst, py::handle src, py::handle nbytes, py::h
   return py::none{};
 }
 
-/// For `streamcopy.rmm`, where each side is an address or an object whose first bytes are meant.
-py::object copy_prefix(py::handle dst, py::handle src, py::handle nbytes, py::handle stream,
-                       py::handle keep) {
-  const std::size_t count = to_unsigned(nbytes, {"count"});
-  call current{stream, follow::producer};
-  const auto side = [&](py::handle given, const char* name, use how) {
-    if (PyLong_Check(given.ptr())) {
-      return sc::view{reinterpret_cast<void*>(to_unsigned(given, {name})), count};
-    }
-    operand used{given, {name}};
-    current.add(used, how);
-    if (!used.strides.empty() || used.type.nbytes() < count) {
-      raise(PyExc_ValueError, name, " does not have ", count, " contiguous bytes");
-    }
-    return sc::view{used.data, count};
-  };
-  auto to = side(dst, "dst", use::write);
-  auto from = side(src, "src", use::read);
-  if (!omitted(keep)) current.keep(keep);
-  return current.start(copying(std::move(to), std::move(from), sc::read_mode::automatic));
-}
-
 py::object keep_alive(py::handle stream, const py::args& objects) {
   ensure_started();
   call current{stream, follow::allocation};
@@ -166,8 +144,6 @@ void bind_copies(py::module_& module) {
   define<to_bytes>(module, "to_bytes(src, stream=None)", "`to_host`, into bytes.");
   define<memcpy_async>(module, "memcpy_async(dst_ptr, src_ptr, nbytes, stream=None)",
                        "Apply the bare rule to two addresses. Nothing is staged or held.");
-  define<copy_prefix>(module, "copy_prefix(dst, src, nbytes, stream, keep=None)",
-                      "`copy` for the first bytes of objects or addresses.");
   define<device_empty>(module, "device_empty(shape, dtype='uint8', stream=None, *, mr=None)",
                        "Allocate a DeviceArray, from an RMM resource if `mr` is given.");
   define<pinned_empty>(module, "pinned_empty(shape, dtype='uint8')",

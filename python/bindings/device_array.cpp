@@ -91,6 +91,14 @@ device_array* device_array::from(py::handle object) noexcept {
   return native_type<device_array>::from(object);
 }
 
+bool device_array::harmless_to_destroy(py::handle object) noexcept {
+  const device_array* self = from(object);
+  const auto survives = [](py::handle part) { return !part || part.ref_count() > 1; };
+  return self != nullptr && !native_type<device_array>::watched(object) &&
+         self->memory_.allocated.immediate() && survives(self->home_.keeper) &&
+         survives(self->type_.dtype);
+}
+
 std::optional<python_stream> device_array::home() const {
   // Asked afresh, because some libraries' streams can be closed.
   return home_.keeper ? std::optional{to_stream(home_.keeper)} : std::nullopt;

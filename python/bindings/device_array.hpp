@@ -48,6 +48,9 @@ class device_array {
   [[nodiscard]] static py::object make(device_memory memory, array_type type, python_stream home);
   [[nodiscard]] static device_array* from(py::handle object) noexcept;
 
+  /// A `harmless_test`. False for any other type.
+  [[nodiscard]] static bool harmless_to_destroy(py::handle object) noexcept;
+
   [[nodiscard]] std::byte* address() const noexcept { return memory_.address; }
   [[nodiscard]] int device() const noexcept { return memory_.device; }
   [[nodiscard]] const array_type& type() const noexcept { return type_; }

@@ -65,7 +65,7 @@ struct exchange_api {
   void* allocate;
   int (*export_tensor)(void* object, versioned_tensor** out);
   void* import_tensor;
-  void* describe_tensor;
+  int (*describe_tensor)(void* object, tensor* out);  // May be null. It holds nothing.
   int (*current_stream)(std::int32_t device_type, std::int32_t device, void** out);
 };
 

@@ -13,6 +13,7 @@ PYBIND11_MODULE(_core, module) {
   bind_copies(module);
   bind_batches(module);
   bind_mem_ops(module);
+  bind_rmm(module);
   bind_system(module);
   bind_tools(module);
 }

@@ -7,6 +7,7 @@ namespace bindings {
 void bind_copies(py::module_& module);
 void bind_batches(py::module_& module);
 void bind_mem_ops(py::module_& module);
+void bind_rmm(py::module_& module);
 void bind_system(py::module_& module);
 void bind_tools(py::module_& module);
 

@@ -47,6 +47,11 @@ class native_type {
     return Py_TYPE(object.ptr()) == type_ ? value_of(object) : nullptr;
   }
 
+  /// Whether an instance has weak references, whose callbacks run when it is destroyed.
+  static bool watched(py::handle object) noexcept {
+    return reinterpret_cast<instance*>(object.ptr())->weak_references != nullptr;
+  }
+
   static T& self(py::handle object) {
     if (Py_TYPE(object.ptr()) != type_) raise(PyExc_TypeError, "self is no ", type_->tp_name);
     return *value_of(object);
@@ -77,9 +82,7 @@ class native_type {
   }
 
   static void destroy(PyObject* object) {
-    if (reinterpret_cast<instance*>(object)->weak_references != nullptr) {
-      PyObject_ClearWeakRefs(object);
-    }
+    if (watched(object)) PyObject_ClearWeakRefs(object);
     std::destroy_at(value_of(object));
     PyObject_Free(object);
     type().dec_ref();

@@ -9,9 +9,8 @@ namespace {
 
 constexpr const char* helpers = "streamcopy._operands";
 
-/// What `_operands.protocol_for` says of a type: a capsule with its C functions, True to try its
-/// array interface, or False.
-py::object protocol_for(PyTypeObject* type) {
+/// What `_operands.protocol_for` says of a type.
+py::tuple protocol_for(PyTypeObject* type) {
   static const py::handle known = PyDict_New();
   const py::handle key{reinterpret_cast<PyObject*>(type)};
   if (PyObject* found = PyDict_GetItem(known.ptr(), key.ptr())) return share(found);
@@ -53,9 +52,10 @@ operand::operand(py::handle given, label given_name)
     return;
   }
   if (read_bytes()) return;
-  const auto protocol = protocol_for(Py_TYPE(object.ptr()));
+  const py::tuple answer = protocol_for(Py_TYPE(object.ptr()));
+  const py::handle protocol = PyTuple_GET_ITEM(answer.ptr(), 0);
   if (const auto* api = exchange_api_in(protocol)) {
-    read_exchange(*api);
+    read_exchange(*api, PyTuple_GET_ITEM(answer.ptr(), 1) == Py_True);
   } else if (protocol.ptr() == Py_True) {
     if (const auto interface = optional_attribute(object, array_interface))
       read_interface(interface);
@@ -92,15 +92,25 @@ void operand::read_numpy(const py::array& array) {
   read_only = !array.writeable();
 }
 
-void operand::read_exchange(const dlpack::exchange_api& api) {
+void operand::read_exchange(const dlpack::exchange_api& api, bool owns_its_memory) {
   dlpack::versioned_tensor* managed = nullptr;
-  if (or_park([&] { return api.export_tensor(object.ptr(), &managed); }) != 0) {
+  dlpack::tensor described{};
+  const bool needs_lease = !owns_its_memory || api.describe_tensor == nullptr;
+  if (or_park([&] {
+        return needs_lease ? api.export_tensor(object.ptr(), &managed)
+                           : api.describe_tensor(object.ptr(), &described);
+      }) != 0) {
     const py::error_already_set cause;
     const std::string_view why{cause.what()};
     raise(PyExc_TypeError, name, " is no dense array in memory (", why.substr(0, why.find('\n')),
           ')');
   }
-  read_capsule(checked(dlpack::to_capsule(managed)));
+  if (needs_lease) {
+    read_capsule(checked(dlpack::to_capsule(managed)));
+    described = managed->described;
+  } else {
+    read_tensor(described);
+  }
   // Only these can be one of PyTorch's lazily conjugated or negated views.
   const char kind = type.dtype.kind();
   if (kind == 'c' || !strides.empty() || type.nbytes() <= 8) {
@@ -108,8 +118,7 @@ void operand::read_exchange(const dlpack::exchange_api& api) {
   }
   if (!on_device) return;
   void* stream = nullptr;
-  if (api.current_stream(dlpack::cuda, managed->described.device, &stream) != 0)
-    throw python_error{};
+  if (api.current_stream(dlpack::cuda, described.device, &stream) != 0) throw python_error{};
   producer = reinterpret_cast<std::uintptr_t>(stream);
 }
 
@@ -124,18 +133,21 @@ void operand::read_capsule(py::object capsule) {
   } else {
     raise(PyExc_TypeError, name, ".__dlpack__() gave ", shown(capsule), ", no DLPack 1 capsule");
   }
-  on_device = tensor->device_type == dlpack::cuda || tensor->device_type == dlpack::cuda_managed;
-  if (!on_device && tensor->device_type != dlpack::cpu &&
-      tensor->device_type != dlpack::cuda_host) {
-    raise(PyExc_TypeError, name, " is on DLPack device type ", tensor->device_type,
+  read_tensor(*tensor);
+  lease = std::move(capsule);
+}
+
+void operand::read_tensor(const dlpack::tensor& tensor) {
+  on_device = tensor.device_type == dlpack::cuda || tensor.device_type == dlpack::cuda_managed;
+  if (!on_device && tensor.device_type != dlpack::cpu && tensor.device_type != dlpack::cuda_host) {
+    raise(PyExc_TypeError, name, " is on DLPack device type ", tensor.device_type,
           "; move it to the host or to a CUDA device");
   }
-  if (tensor->device_type == dlpack::cuda) device = tensor->device;
+  if (tensor.device_type == dlpack::cuda) device = tensor.device;
   data =
-      reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(tensor->data) + tensor->byte_offset);
-  type = {{tensor->shape, tensor->shape + tensor->ndim}, to_dtype(tensor->dtype, name)};
-  set_strides(tensor->strides, type.dtype.itemsize());
-  lease = std::move(capsule);
+      reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset);
+  type = {{tensor.shape, tensor.shape + tensor.ndim}, to_dtype(tensor.dtype, name)};
+  set_strides(tensor.strides, type.dtype.itemsize());
 }
 
 void operand::read_interface(py::handle interface) {

@@ -38,8 +38,9 @@ struct operand {
  private:
   bool read_bytes();
   void read_numpy(const py::array& array);
-  void read_exchange(const dlpack::exchange_api& api);
+  void read_exchange(const dlpack::exchange_api& api, bool owns_its_memory);
   void read_capsule(py::object capsule);
+  void read_tensor(const dlpack::tensor& tensor);
   void read_interface(py::handle interface);
   void set_strides(const std::int64_t* given, std::int64_t scale);
 };

@@ -27,6 +27,13 @@ class bundle {
 
 [[nodiscard]] sc::owner owner_of(py::handle object);
 
+/// Whether destroying an object runs no Python code, drops no GIL and calls no CUDA function.
+using harmless_test = bool (*)(py::handle) noexcept;
+
+/// Does on this thread the queued releases that destroy nothing, or only harmless objects. In a
+/// busy loop that is all of them, and the release thread then never has to take the GIL.
+void sweep_releases(harmless_test harmless);
+
 /// Runs `chore` on the release thread, with the GIL, again and again until it returns true.
 void add_chore(std::function<bool()> chore);
 

@@ -4,7 +4,7 @@
 #include <streamcopy/measure.hpp>
 #include <streamcopy/testing.hpp>
 
-// What `streamcopy.testing`, `streamcopy.rmm` and the tuner are built on.
+// What `streamcopy.testing` and the tuner are built on.
 namespace bindings {
 namespace {
 
@@ -60,30 +60,10 @@ py::tuple time_copies(std::uintptr_t dst, std::uintptr_t src, std::size_t nbytes
                         timing.kernel_slowdown);
 }
 
-/// Asks for a buffer as RMM's typed arguments do, so that the same objects raise the same errors.
-Py_ssize_t count_bytes(py::handle object, const char* name, bool writable) {
-  Py_buffer buffer{};
-  const int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (writable ? PyBUF_WRITABLE : 0);
-  if (PyObject_CheckBuffer(object.ptr()) == 0) {
-    raise(PyExc_TypeError, name, " is a ", Py_TYPE(object.ptr())->tp_name,
-          "; pass a bytes-like object");
-  }
-  if (PyObject_GetBuffer(object.ptr(), &buffer, flags) != 0) throw python_error{};
-  const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> held{&buffer, PyBuffer_Release};
-  const std::string_view format{buffer.format != nullptr ? buffer.format : "B"};
-  if (buffer.ndim != 1 || buffer.itemsize != 1 ||
-      format.find_first_of("Bcs?") == std::string_view::npos) {
-    raise(PyExc_ValueError, name, " has ", buffer.ndim, " dimensions and the format '", format,
-          "'; pass one dimension of unsigned bytes, such as array.view('u1').ravel()");
-  }
-  return buffer.len;
-}
-
 }  // namespace
 
 void bind_tools(py::module_& module) {
   bind_testing(module);
-  module.def("count_bytes", count_bytes);
   module.def("time_copies", time_copies);
   module.def("time_load", [](py::handle stream, unsigned rounds) {
     return without_gil(

@@ -24,12 +24,15 @@ def _is_torch(kind: type) -> bool:
     return "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor)
 
 
-def protocol_for(kind: type) -> object:
-    """A capsule with DLPack's C functions, True to try the array interface, or False."""
+def protocol_for(kind: type) -> tuple[object, bool]:
+    """The way in, and whether holding the object holds all that an export would.
+
+    The way in is a capsule with DLPack's C functions, True to try the array interface, or False.
+    """
     if _is_jax(kind):  # Its array interface has no stream, and blocks the host instead.
-        return False
+        return False, False
     # An older PyTorch's array interface has no stream either, and refuses `requires_grad`.
-    return getattr(kind, "__dlpack_c_exchange_api__", None) or not _is_torch(kind)
+    return getattr(kind, "__dlpack_c_exchange_api__", None) or not _is_torch(kind), _is_torch(kind)
 
 
 def export(thing: Any, name: str, stream: int, ordered: bool) -> tuple[object, bool]:

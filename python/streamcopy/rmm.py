@@ -48,9 +48,7 @@ def _unsigned(value: Any, name: str) -> int:
 
 
 def _host_copy(dst: object, src: object, nbytes: int, stream: Stream, keep: object = None) -> None:
-    transfer = _core.copy_prefix(dst, src, nbytes, stream, keep)
-    if stream.is_default():
-        transfer.wait()
+    _core.copy_prefix(dst, src, nbytes, stream, keep, stream.is_default())
 
 
 def _require_room(name: str, nbytes: int, target: str, room: int) -> None:
@@ -63,7 +61,9 @@ def to_device(b: Any, stream: Stream = DEFAULT_STREAM) -> DeviceBuffer:
     nbytes = _core.count_bytes(b, "b", False)
     stream = _as_stream(stream)
     buffer = DeviceBuffer(size=nbytes, stream=stream)
-    _host_copy(buffer.ptr, b, nbytes, stream, buffer)
+    # RMM frees the new buffer in this stream's order, so only a graph has to hold it.
+    if _core.copy_prefix(buffer.ptr, b, nbytes, stream, None, stream.is_default()).captured:
+        _core.keep_alive(stream, buffer)
     return buffer
 
 

@@ -21,6 +21,10 @@ struct transfer_access;
 /// destructor may call CUDA.
 using owner = std::shared_ptr<const void>;
 
+/// An owner whose `release` never blocks, and calls neither CUDA nor streamcopy. Whichever thread
+/// finds the work complete runs it, which spares the handover to the background thread.
+[[nodiscard]] STREAMCOPY_API owner quick_owner(void* object, void (*release)(void*) noexcept);
+
 /// A point in a stream. Dropping it releases nothing early. Safe to use from any thread.
 class STREAMCOPY_API transfer {
  public:

@@ -46,10 +46,15 @@ void stop_at_exit() {
   }
 }
 
+enum class lanes : std::uint8_t { all, unattended };
+
 class poller {
  public:
   std::shared_ptr<lane> find(const stream_scope& stream, std::uint64_t id) {
-    if (const std::scoped_lock lock{mutex_}; lanes_.contains(id)) return lanes_[id];
+    {
+      const std::scoped_lock lock{mutex_};
+      if (const auto known = lanes_.find(id); known != lanes_.end()) return known->second;
+    }
     start_background();
     auto fresh = std::make_shared<lane>(event_pool::of(stream));
     const std::scoped_lock lock{mutex_};
@@ -65,7 +70,7 @@ class poller {
   }
 
   /// Returns whether anything is still pending.
-  bool collect() {
+  bool collect(lanes which) {
     std::vector<std::shared_ptr<lane>> busy;
     {
       const std::scoped_lock lock{mutex_};
@@ -78,7 +83,7 @@ class poller {
     }
     for (const auto& each : busy) {
       try {
-        each->collect();
+        if (which == lanes::all || !each->kept_up()) each->collect();
       } catch (const std::exception&) {  // One stream's trouble must not hold up the others.
         continue;
       }
@@ -97,7 +102,7 @@ class poller {
         std::this_thread::sleep_for(pause);
         if (awake_.exchange(false)) pause = 250us;
         bool more = true;
-        unless_exiting([&] { more = collect(); });
+        unless_exiting([&] { more = collect(lanes::unattended); });
         if (!more && !awake_) break;
       }
       while (stopping) std::this_thread::sleep_for(1h);
@@ -143,6 +148,12 @@ class releaser {
   std::size_t finished_{};
 };
 
+struct quick_release {
+  void (*release)(void*) noexcept;
+
+  void operator()(void* object) const noexcept { release(object); }
+};
+
 }  // namespace
 
 void start_background() {
@@ -167,9 +178,10 @@ std::shared_ptr<lane> private_lane(const stream_scope& stream) {
 
 void wake_poller() { immortal<poller>().wake(); }
 
-void collect_all() { immortal<poller>().collect(); }
+void collect_all() { immortal<poller>().collect(lanes::all); }
 
 void release_later(std::vector<owner> owners, std::size_t finished) {
+  std::erase_if(owners, [](const owner& each) { return std::get_deleter<quick_release>(each); });
   if (owners.empty()) {
     pending -= finished;
   } else {
@@ -188,3 +200,7 @@ void count_pending() noexcept { ++pending; }
 std::size_t pending_count() noexcept { return pending; }
 
 }  // namespace streamcopy::detail
+
+streamcopy::owner streamcopy::quick_owner(void* object, void (*release)(void*) noexcept) {
+  return {object, detail::quick_release{release}};
+}

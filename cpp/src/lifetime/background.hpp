@@ -9,8 +9,8 @@
 #include <vector>
 
 // Two threads, both asleep when nothing is pending. The poller retires guards and runs none of the
-// caller's code, so a destructor that blocks cannot hold up staging memory. The releaser runs those
-// destructors.
+// caller's destructors, so a destructor that blocks cannot hold up staging memory. The releaser
+// runs them.
 namespace streamcopy::detail {
 
 [[nodiscard]] std::shared_ptr<lane> lane_of(const stream_scope& stream);
@@ -24,8 +24,8 @@ void wake_poller();
 /// Retires what has passed on every stream, on the calling thread. Needs relaxed capture mode.
 void collect_all();
 
-/// Hands owners to the releaser, which then takes `finished` off the pending count. It calls no
-/// CUDA function, so a driver callback may use it.
+/// Drops quick owners and hands the rest to the releaser, which then takes `finished` off the
+/// pending count. It calls no CUDA function, so a driver callback may use it.
 void release_later(std::vector<owner> owners, std::size_t finished);
 void release_later(owner held, std::size_t finished);
 

@@ -104,7 +104,9 @@ transfer guard::end_step() {
 
 transfer guard::commit(bool counted) {
   committed_ = true;
-  return record(what_, counted);
+  transfer made = record(what_, counted);
+  if (lane_) lane_->keep_up(made.ticket_);
+  return made;
 }
 
 transfer guard::finish() {

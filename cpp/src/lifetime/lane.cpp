@@ -62,6 +62,7 @@ void lane::retire(ticket which, CUresult outcome) {
       failed_from_ = std::min(failed_from_, first_);
       failure_ = outcome;
     }
+    owners.reserve(which - first_ + 1);
     const auto take = [&](entry& each) {
       if (each.event == nullptr) return;
       parked_.push_back(std::exchange(each.event, nullptr));
@@ -100,6 +101,17 @@ void lane::collect() {
       low = first_;
     }
     if (low >= high || !passed(low)) return;
+  }
+}
+
+void lane::keep_up(ticket latest) noexcept {
+  constexpr ticket period = 32;  // A query costs nearly as much as a copy.
+  constexpr ticket lag = 6;      // The newest ones are still in flight.
+  if (latest % period != period - 1) return;
+  try {
+    if (passed(latest - lag)) kept_up_ = true;
+  } catch (const std::exception&) {  // The poller tries again.
+    return;
   }
 }
 

@@ -42,6 +42,13 @@ class lane : immovable {
   /// Retires all that has passed, with a number of queries logarithmic in the backlog.
   void collect();
 
+  /// Now and then, retires older tickets on the thread that has just added `latest`. Their memory
+  /// is reused from that core's cache, which the poller would have taken it out of.
+  void keep_up(ticket latest) noexcept;
+
+  /// Whether `keep_up` has succeeded since this was last asked.
+  [[nodiscard]] bool kept_up() noexcept { return kept_up_.exchange(false); }
+
   /// Throws the error that ended the stream before it reached the ticket.
   void throw_if_failed(ticket which);
 
@@ -70,6 +77,7 @@ class lane : immovable {
   std::deque<entry> entries_;
   ticket first_{};
   std::atomic<ticket> next_{};
+  std::atomic<bool> kept_up_{};
   int borrowers_{};  // While `order` uses an event, retired ones wait in `parked_`.
   std::vector<CUevent> parked_;
   ticket failed_from_{std::numeric_limits<ticket>::max()};

@@ -16,7 +16,8 @@ const char* const ptx =
 #include "kernels.ptx.inc"
     ;
 
-constexpr std::array names{"copy_pieces", "copy_rows", "copy_strided", "load_sms"};
+constexpr std::array names{"copy_pieces", "copy_few_pieces", "copy_rows", "copy_strided",
+                           "load_sms"};
 constexpr std::size_t blocks_that_fill_the_link = 16;
 
 struct kernel_set {
@@ -69,7 +70,7 @@ kernel_set load(int device) {
     cu().ModuleGetFunction(&loaded.functions.at(i), handle, names.at(i));
   }
   return loaded;
-}  // namespace
+}
 
 const kernel_set& loaded_module(const stream_scope& stream) {
   return *immortal<module_table>().find(stream.context_id());

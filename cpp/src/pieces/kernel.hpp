@@ -5,7 +5,7 @@
 
 namespace streamcopy::detail {
 
-enum class kernel_name : std::uint8_t { pieces, rows, strided, load_sms };
+enum class kernel_name : std::uint8_t { pieces, few_pieces, rows, strided, load_sms };
 
 /// Loading waits for all running GPU work.
 enum class load_when : std::uint8_t {

@@ -45,7 +45,7 @@ task_group packed_pieces::start_host_side(std::size_t chunk, std::byte* block) c
     copies.push_back(upload_ ? piece{block + offset, where.what.src, where.what.nbytes}
                              : piece{where.what.dst, block + offset, where.what.nbytes});
   }
-  return start_host_copy(std::move(copies), stores_for(total_bytes_));
+  return start_host_copy(std::move(copies), upload_ ? stores_for_upload : stores_for(total_bytes_));
 }
 
 direct_batch packed_pieces::device_side(std::size_t chunk, std::byte* block,

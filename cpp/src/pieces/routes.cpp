@@ -67,7 +67,23 @@ void launch_table(guard& call, kernels::job* jobs, std::size_t count, const stag
   launch(kernel_name::pieces, &arguments, count * kernels::warp_size, host_traffic, call.stream());
 }
 
+void launch_few(const direct_batch& batch, const stream_scope& stream) {
+  kernels::few_pieces_arguments arguments{};
+  std::size_t segments = 0;
+  for (const auto& [what, dst, src] : batch.pieces()) {
+    arguments.pieces[arguments.count++] = {address_of(what.dst) + dst->device_offset,
+                                           address_of(what.src) + src->device_offset, what.nbytes};
+    segments += divide_up(what.nbytes, kernels::few_pieces_arguments::segment_bytes);
+  }
+  launch(kernel_name::few_pieces, &arguments, segments * kernels::warp_size,
+         batch.from_host() || batch.to_host(), stream);
+}
+
 void queue_kernel(guard& call, const direct_batch& batch) {
+  if (batch.pieces().size() <= kernels::few_pieces_arguments::most) {
+    launch_few(batch, call.stream());
+    return;
+  }
   const std::size_t segment = segment_bytes(batch.total_bytes());
   std::size_t jobs_left = 0;
   for (const auto& each : batch.pieces()) {

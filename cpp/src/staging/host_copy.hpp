@@ -14,7 +14,10 @@ enum class stores : std::uint8_t {
   streaming,  ///< Past the cache: no read of the old contents, and nothing evicted.
 };
 
-/// Streaming stores pay once a call moves more than a core's cache would keep anyway.
+/// For staging: the link reads slowly from lines that are in the workers' caches.
+inline constexpr stores stores_for_upload = stores::streaming;
+
+/// For the caller's memory: streaming pays once a call moves more than a core's cache would keep.
 constexpr stores stores_for(std::size_t call_bytes) noexcept {
   return call_bytes >= 4 * mib ? stores::streaming : stores::cached;
 }

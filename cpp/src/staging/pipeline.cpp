@@ -11,7 +11,9 @@
 namespace streamcopy::detail {
 namespace {
 
-constexpr std::size_t download_window = 4;
+// The link writes slowly to lines that are still in a worker's cache, so blocks are not reused
+// soon.
+constexpr std::size_t download_window = 8;
 
 struct stage {
   std::size_t chunk{};
