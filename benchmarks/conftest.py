@@ -6,7 +6,6 @@ import streamcopy as sc
 from streamcopy import _system
 from streamcopy._bench import method
 
-ROUNDS = 9
 _results = {}
 _notes = []
 
@@ -24,7 +23,7 @@ def race(benchmark):
         if _system.driver().simulated and workload.nbytes > 64 << 20:
             pytest.skip("too large for the simulator")
         trials = workload.trials()
-        calls = {name: trial.prepare() for name, trial in trials.items()}
+        calls, rounds = method.plan_rounds(workload, trials)
         turns = []
 
         def others():
@@ -34,7 +33,7 @@ def race(benchmark):
         def ours():
             turns[-1][method.OURS] = trials[method.OURS].run(calls[method.OURS])
 
-        benchmark.pedantic(ours, setup=others, rounds=ROUNDS)
+        benchmark.pedantic(ours, setup=others, rounds=rounds)
         _results[workload] = method.medians(turns, trials)
         benchmark.extra_info.update(calls_a_round=calls[method.OURS], seconds=_results[workload])
 

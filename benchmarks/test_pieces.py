@@ -119,7 +119,7 @@ def test_the_default_route_against_the_best(count, nbytes, direction, race):
         "batch call": job.pointers(use_kernel=False),
         "loop": dataclasses.replace(job.pointers(use_kernel=False), scope=without_the_batch_call),
     }
-    race(job.workload("route", trials, Target(BEST_PEER, 1 / 1.1)))
+    race(job.workload("route", trials, Target(BEST_PEER, 1 / 1.1))._replace(round_seconds=0.003))
 
 
 @pytest.mark.parametrize("use_kernel", [True, False])
@@ -128,7 +128,7 @@ def test_a_matrix_product_beside_the_copies(use_kernel, note):
     torch, copies = library.torch, Shuffle("upload", COUNT, 4 * KIB).pointers(use_kernel)
     matrix = torch.randn(8192, 8192, dtype=torch.float16, device="cuda")
     torch.cuda.synchronize()
-    assert copies.prepare() > 0
+    copies.prepare(0.01)
 
     def products_ms(beside: Trial | None) -> float:
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -1,6 +1,7 @@
 """PyTorch, CuPy, Numba, JAX and cuda.core themselves. The protocols' tests need no GPU."""
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -74,13 +75,27 @@ class TestCuPy:
                 assert taken.data.ptr == device.ptr
                 assert np.array_equal(taken.get()[::-1][::2], VALUES)
 
-    def test_its_current_stream_is_waited_for(self, cupy, stream):
+    @pytest.mark.parametrize("dtype", ["?", "i2", "f2", "c8"])
+    def test_arrays_are_read_as_their_own_interface_describes_them(self, dtype, cupy):
+        whole = cupy.asarray(VALUES.astype(dtype))
+        for array in (whole, whole.T, whole[1:, ::-2], whole[1, 2], whole[:0]):
+            ours = sc.to_host(array)
+            theirs = sc.to_host(
+                SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__)
+            )
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+            np.testing.assert_array_equal(ours, array.get(), strict=True)
+
+    @pytest.mark.parametrize("default", [False, True])
+    def test_its_current_stream_is_waited_for(self, default, cupy, stream):
         result = pinned_filled(64, 0)
-        with cupy.cuda.Stream(non_blocking=True) as theirs:
+        with cupy.cuda.Stream.null if default else cupy.cuda.Stream(non_blocking=True) as theirs:
             array = cupy.ones(64, "u1")
             with stall(theirs):
                 array.data.memset_async(7, 64, theirs)
                 transfer = sc.copy(result, array, stream)
+                with pytest.raises(TimeoutError):
+                    transfer.wait(0.02)
         transfer.wait(20)
         assert result.tolist() == [7] * 64
 

@@ -68,6 +68,14 @@ def test_both_operands_are_held_and_then_let_go(call, keep_transfer, stream):
     assert all(transfer.done() for transfer in kept)
 
 
+def test_a_busy_loop_lets_go_of_nothing_that_is_pending(stream):
+    with stall(stream):
+        devices = [sc.to_device(pinned_filled(64, value), stream) for value in range(200)]
+        reusers = [pinned_filled(64, 255) for _ in range(200)]
+    assert [values_in(each) for each in devices] == [{value} for value in range(200)]
+    assert {each[0] for each in reusers} == {255}
+
+
 def test_release_needs_no_further_call_and_takes_under_100_ms(stream):
     delays = []
     for _ in range(9):  # The median, since a busy machine can delay any one thread.

@@ -3,6 +3,7 @@ stand-in plays `DeviceBuffer`."""
 
 import array
 import inspect
+import weakref
 
 import numpy as np
 import pytest
@@ -153,6 +154,31 @@ def test_a_dropped_pinned_source_is_safe_and_nothing_waits(rmm_stream):
         let_releases_run()
         reusers = [pinned_filled(64, 9) for _ in range(8)]
     assert (ours.tobytes(buffer, rmm_stream), len(reusers)) == (b"\7" * 64, 8)
+
+
+@pytest.mark.gpu
+def test_a_dropped_result_is_not_reused_under_its_copy(rmm_stream, other):
+    before = rmm.mr.get_current_device_resource()
+    pool = rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), MIB, MIB)
+    rmm.mr.set_current_device_resource(pool)
+    try:
+        with stall(rmm_stream):
+            address = ours.to_device(b"\7" * MIB, rmm_stream).ptr
+            reuser = ours.to_device(b"\x09" * MIB, other)
+        rmm_stream.synchronize()
+        assert (reuser.ptr, ours.tobytes(reuser, other)) == (address, b"\x09" * MIB)
+    finally:
+        rmm.mr.set_current_device_resource(before)
+
+
+@pytest.mark.simulator
+def test_a_graph_holds_a_captured_result(rmm_stream):
+    with capture(rmm_stream) as graph:
+        watch = weakref.ref(ours.to_device(b"\7", rmm_stream))
+    let_releases_run()
+    assert watch() is not None
+    graph.close()
+    eventually(lambda: watch() is None)
 
 
 def test_a_host_copy_on_the_default_stream_is_complete_on_return():

@@ -94,7 +94,7 @@ def test_rows_may_run_backwards_and_have_several_axes(stream):
 
 def test_the_route_can_be_asked_for(table, stream):
     result, index = sc.device_empty((4, 3), "i4", stream), sc.to_device(np.arange(4), stream)
-    assert sc.explain_rows(result, table).api == "memcpy_batch_async"
+    assert sc.explain_rows(result, np.zeros((4, 3), "i4")).api == "memcpy_batch_async"
     assert sc.explain_rows(result, table, src_index=[3, 1, 0, 2]).api == "kernel"
     assert sc.explain_rows(result, table, src_index=index).reason == "the index is on the device"
     assert "host waits" in sc.explain_rows(result, table, src_index=index, use_kernel=False).reason

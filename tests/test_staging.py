@@ -99,6 +99,13 @@ def test_an_upload_past_the_budget_waits_in_bounded_memory(stream):
     assert sc.stats().staging_bytes == 8 * MIB
 
 
+def test_an_upload_that_runs_far_ahead_of_the_stream_arrives_intact(stream):
+    source = random_bytes(64 * MIB + 5)[1:]
+    with stall(stream, timeout=60):
+        device = sc.to_device(source, stream)
+    assert np.array_equal(sc.to_host(device), source)
+
+
 def test_a_stalled_stream_with_all_the_staging_memory_starves_nobody(stream, other):
     sc.configure(staging_budget="4MiB")
     source = random_bytes(4 * MIB)

@@ -1,6 +1,7 @@
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -97,8 +98,8 @@ def test_a_finalizer_may_call_streamcopy(stream):
     assert seen == [{7}] * 20
 
 
-def test_a_blocked_finalizer_holds_up_no_staging_memory(stream):
-    sc.configure(staging_budget="4MiB")
+@contextmanager
+def release_thread_blocked(stream):
     entered, go_on = threading.Event(), threading.Event()
 
     class Blocker:
@@ -106,13 +107,55 @@ def test_a_blocked_finalizer_holds_up_no_staging_memory(stream):
             entered.set()
             go_on.wait(60)
 
-    sc.keep_alive(stream, Blocker())
+    with stall(stream):  # So that the call itself does not find it finished.
+        sc.keep_alive(stream, Blocker())
     assert entered.wait(20)
     try:
-        assert values_in(sc.to_device(pageable_filled(20 << 20, 7), stream)) == {7}
-        eventually(lambda: sc.stats().staging_in_use == 0)
+        yield
     finally:
         go_on.set()
+
+
+def test_a_blocked_finalizer_holds_up_no_staging_memory(stream):
+    sc.configure(staging_budget="4MiB")
+    with release_thread_blocked(stream):
+        assert values_in(sc.to_device(pageable_filled(20 << 20, 7), stream)) == {7}
+        eventually(lambda: sc.stats().staging_in_use == 0)
+
+
+def test_later_calls_free_small_arrays_without_the_release_thread(stream, settled):
+    source, before = bytes(256), sc.stats().device_in_use
+    with release_thread_blocked(stream):
+        for _ in range(100):
+            sc.to_device(source, stream)
+        eventually(lambda: sc.keep_alive(stream) and sc.stats().device_in_use <= before)
+
+
+FINALIZED = {
+    "any object": lambda watch: watch(Token()),
+    "an array": lambda watch: watch(sc.device_empty(8)),
+    "an array's stream": lambda watch: sc.device_empty(8, stream=watch(sc.Stream())),
+    "an array's dtype": lambda watch: sc.device_empty(
+        8, np.dtype("u1", metadata={"token": watch(Token())})
+    ),
+}
+
+
+@pytest.mark.parametrize("make", FINALIZED.values(), ids=FINALIZED)
+def test_later_calls_leave_finalizers_to_the_release_thread(make, stream):
+    threads = []
+
+    def watch(thing):
+        weakref.finalize(thing, lambda: threads.append(threading.current_thread().name))
+        return thing
+
+    with release_thread_blocked(stream):
+        with stall(stream):
+            sc.keep_alive(stream, make(watch))
+        for _ in range(40):
+            drain(stream)
+    eventually(lambda: threads)
+    assert threads == ["streamcopy-release"]
 
 
 def test_a_stalled_stream_delays_only_its_own_releases(stream, other):

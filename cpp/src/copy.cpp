@@ -64,6 +64,7 @@ prepared_copy prepare(const view& dst, const view& src, read_mode read,
   }
   job.what = pair_up(dst, src);
   const auto examine = [&](side which, const view& operand, const char* name) {
+    if (operand.allocated_on) return own_device_memory(*operand.allocated_on);
     const auto range = job.what.bounds(which);
     return inspect(operand.data != nullptr ? range.begin : 0, range.nbytes, {name},
                    operand.on_device);
@@ -102,15 +103,15 @@ class staged_copy final : public staged_work {
   explicit staged_copy(const prepared_copy& job)
       : job_{job}, chunks_{job.what, chunk_bytes_for(job.what.nbytes())} {}
 
+  [[nodiscard]] std::size_t nbytes() const override { return job_.what.nbytes(); }
   [[nodiscard]] std::size_t chunks() const override { return chunks_.count(); }
   [[nodiscard]] std::size_t block_bytes(std::size_t chunk) const override {
     return chunks_.part(chunk).nbytes();
   }
 
-  [[nodiscard]] task_group start_host_side(std::size_t chunk, std::byte* block) const override {
-    const bool up = job_.staged_side() == side::src;
-    return start_host_copy(chunks_.part(chunk).packed(other(job_.staged_side()), block),
-                           up ? stores_for_upload : stores_for(job_.what.nbytes()));
+  [[nodiscard]] task_group start_host_side(std::size_t chunk, std::byte* block,
+                                           cache_use how) const override {
+    return start_host_copy(chunks_.part(chunk).packed(other(job_.staged_side()), block), how);
   }
 
   void queue_device_side(guard& call, std::size_t chunk,
@@ -144,7 +145,7 @@ void copy_on_host(const layout& what) {
   interrupt_poll interrupt;
   const partition parts{what, 16 * mib};
   for (std::size_t i = 0; i < parts.count(); ++i, interrupt()) {
-    start_host_copy(parts.part(i), stores_for(what.nbytes())).join();
+    start_host_copy(parts.part(i), for_host_copy(what.nbytes())).join();
   }
 }
 

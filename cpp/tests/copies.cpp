@@ -45,6 +45,26 @@ TEST_F(copies, an_owner_is_held_until_the_stream_has_passed) {
   EXPECT_EQ(download(device, 64, stream), bytes(64, 7));
 }
 
+TEST_F(copies, a_quick_owner_is_released_once_the_stream_has_passed) {
+  static std::atomic<int> releases;
+  releases = 0;
+  stall held{stream, patience};
+  const auto done = sc::keep_alive(stream, sc::quick_owner(&releases, [](void* count) noexcept {
+                                     ++*static_cast<std::atomic<int>*>(count);
+                                   }));
+  EXPECT_FALSE(done.wait_for(std::chrono::milliseconds{20}));
+  EXPECT_EQ(releases, 0);
+  EXPECT_TRUE(held.release());
+  EXPECT_TRUE(eventually([] { return releases == 1; }));
+}
+
+TEST_F(copies, only_a_small_allocation_comes_without_the_driver) {
+  const auto first = sc::allocate_device(64, stream);
+  const auto second = sc::try_allocate_device(64, 0);
+  EXPECT_TRUE(second.data != nullptr && second.data != first.data);
+  EXPECT_EQ(sc::try_allocate_device(1 << 20, 0).data, nullptr);
+}
+
 TEST_F(copies, a_pageable_source_may_be_freed_on_return) {
   constexpr std::size_t nbytes = 3'000'001;
   const auto device = device_array(nbytes, stream);

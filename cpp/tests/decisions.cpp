@@ -2,6 +2,7 @@
 #include "layout/layout.hpp"
 #include "memory/arena.hpp"
 #include "routing/path.hpp"
+#include "staging/byte_copy.hpp"
 #include "support.hpp"
 
 #include <random>
@@ -71,6 +72,24 @@ TEST(arenas, never_hand_out_a_range_twice_and_join_what_comes_back) {
   }
   for (const auto& each : taken) slabs.give(each.data(), each.size());
   EXPECT_EQ(slabs.take(nbytes), memory.data());
+}
+
+TEST(byte_copies, move_exactly_the_range_at_any_alignment) {
+  std::vector<std::byte> src(40'000);
+  std::mt19937 random{1};
+  std::ranges::generate(src, [&] { return static_cast<std::byte>(random() | 1U); });
+  for (const cache_use how : {cache_use{true, false}, {false, true}, {true, true}}) {
+    for (const std::size_t nbytes : {0, 1023, 1024, 16'384, 16'447, 39'000}) {
+      for (std::ptrdiff_t offset = 0; offset <= 64; ++offset) {
+        std::vector<std::byte> dst(src.size());
+        std::vector<std::byte> expected = dst;
+        std::copy_n(src.begin() + 3, nbytes, expected.begin() + offset);
+        copy_bytes(dst.data() + offset, src.data() + 3, nbytes, how);
+        publish(how);
+        ASSERT_TRUE(dst == expected) << nbytes << " bytes at " << offset;
+      }
+    }
+  }
 }
 
 TEST(sizes, are_binary_and_exact) {

@@ -54,12 +54,14 @@ py::object to_device(py::handle src, py::handle stream, py::handle read, py::han
   call current{stream, follow::producer};
   operand from = add_source(current, src);
   sc::view source = from.view();
-  const auto memory = allocate(source.nbytes(), current.stream(), resource, from.device);
-  auto result = device_array::make(memory, std::move(from.type), current.stream());
-  current.add_result(result, memory);
-  sc::view target{memory.address, source.nbytes()};
-  device_array::from(result)->record_first_value(
-      current.run(copying(std::move(target), std::move(source), mode)));
+  auto result =
+      device_array::make(allocate(source.nbytes(), current.stream(), resource, from.device),
+                         std::move(from.type), current.stream());
+  device_array& made = *device_array::from(result);
+  current.add_result(result, made.memory());
+  sc::view target{made.address(), source.nbytes()};
+  target.allocated_on = made.memory().known_device();
+  made.record_first_value(current.run(copying(std::move(target), std::move(source), mode)));
   return result;
 }
 

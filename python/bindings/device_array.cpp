@@ -52,9 +52,12 @@ struct outlast_stream {
 device_memory allocate(std::size_t nbytes, const python_stream& stream, py::handle resource,
                        std::optional<int> device) {
   if (!omitted(resource)) return from_resource(nbytes, stream, resource);
-  auto block = without_gil([&] { return sc::allocate_device(nbytes, stream.handle, device); });
+  auto block = single_device() ? sc::try_allocate_device(nbytes, 0) : sc::device_block{};
+  if (!block.data) {
+    block = without_gil([&] { return sc::allocate_device(nbytes, stream.handle, device); });
+  }
   std::byte* address = block.data.get();
-  return {std::move(block.data), address, block.device, std::move(block.ready)};
+  return {std::move(block.data), address, block.device, std::move(block.ready), true};
 }
 
 void dependencies::add(const sc::transfer& earlier) {

@@ -12,6 +12,12 @@ struct device_memory {
   std::byte* address{};
   int device{};
   sc::transfer allocated{};
+  bool from_core{};  ///< A resource's memory may be of any kind.
+
+  /// For `view::allocated_on`.
+  [[nodiscard]] std::optional<int> known_device() const noexcept {
+    return from_core ? std::optional{device} : std::nullopt;
+  }
 };
 
 /// From our own pool, or from an RMM resource. `device` says whose default stream is meant.
@@ -53,6 +59,7 @@ class device_array {
 
   [[nodiscard]] std::byte* address() const noexcept { return memory_.address; }
   [[nodiscard]] int device() const noexcept { return memory_.device; }
+  [[nodiscard]] const device_memory& memory() const noexcept { return memory_; }
   [[nodiscard]] const array_type& type() const noexcept { return type_; }
 
   /// Nothing if it was made on a handle that may be gone.

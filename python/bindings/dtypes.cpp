@@ -53,6 +53,10 @@ array_type to_array_type(py::handle shape, py::handle dtype) {
 }
 
 py::dtype to_dtype(py::handle spelling) {
+  if (py::isinstance<py::dtype>(spelling)) {
+    auto given = py::reinterpret_borrow<py::dtype>(spelling);
+    if (std::string_view{"biufc"}.find(given.kind()) != std::string_view::npos) return given;
+  }
   const auto find = [&] { return invoke(imported("streamcopy._dtypes", "to_dtype"), spelling); };
   // Dtypes that compare equal can still differ, so only names and types are cached.
   const bool cacheable = PyUnicode_CheckExact(spelling.ptr()) || PyType_Check(spelling.ptr());

@@ -56,6 +56,8 @@ operand::operand(py::handle given, label given_name)
   const py::handle protocol = PyTuple_GET_ITEM(answer.ptr(), 0);
   if (const auto* api = exchange_api_in(protocol)) {
     read_exchange(*api, PyTuple_GET_ITEM(answer.ptr(), 1) == Py_True);
+  } else if (PyFunction_Check(protocol.ptr())) {
+    read_interface(invoke(protocol, object));
   } else if (protocol.ptr() == Py_True) {
     if (const auto interface = optional_attribute(object, array_interface))
       read_interface(interface);
@@ -231,6 +233,7 @@ sc::view operand::view() const {
     result.dimensions.push_back({static_cast<std::size_t>(type.shape[i]), strides[i]});
   }
   result.on_device = on_device;
+  if (ours != nullptr) result.allocated_on = ours->memory().known_device();
   return result;
 }
 

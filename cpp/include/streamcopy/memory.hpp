@@ -21,6 +21,9 @@ struct device_block {
 [[nodiscard]] STREAMCOPY_API device_block allocate_device(std::size_t nbytes, stream_ref stream,
                                                           std::optional<int> device_hint = {});
 
+/// The same if it is small and a cache has room, or else no memory. It makes no driver call.
+[[nodiscard]] STREAMCOPY_API device_block try_allocate_device(std::size_t nbytes, int device);
+
 /// Pinned memory from a cache, mapped on every device and aligned to 256 bytes.
 [[nodiscard]] STREAMCOPY_API std::shared_ptr<std::byte> allocate_pinned(std::size_t nbytes);
 

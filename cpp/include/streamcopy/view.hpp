@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 namespace streamcopy {
@@ -17,6 +18,8 @@ struct view {
   std::size_t run_bytes{};
   std::vector<dimension> dimensions{};
   bool on_device{};  ///< If set, an address that CUDA does not know is an error, not host memory.
+  /// For memory from `allocate_device`: its device. `copy` then need not ask the driver about it.
+  std::optional<int> allocated_on{};
 
   view() = default;
   view(const void* address, std::size_t nbytes)

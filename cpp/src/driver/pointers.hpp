@@ -35,6 +35,10 @@ struct memory_facts {
 inline constexpr memory_facts pageable_memory{};
 inline constexpr memory_facts own_pinned_memory{.kind = memory_kind::pinned, .mapped = true};
 
+constexpr memory_facts own_device_memory(int device) noexcept {
+  return {.kind = memory_kind::device, .device = device, .mapped = true};
+}
+
 /// Names an operand in an error: `dst`, or `srcs[3]`.
 struct operand_name {
   static constexpr std::size_t no_index = SIZE_MAX;

@@ -63,6 +63,12 @@ std::byte* address_or_null(CUresult code, const char* call, CUdeviceptr address)
   return reinterpret_cast<std::byte*>(address);
 }
 
+std::shared_ptr<std::byte> lend(arena& slabs, std::byte* data, std::size_t nbytes) {
+  return {data, [&slabs, nbytes](std::byte* unused) {
+            if (!forked_after_use()) slabs.give(unused, nbytes);
+          }};
+}
+
 std::shared_ptr<std::byte> from_slabs(std::size_t nbytes, int device) {
   arena& slabs = memory_of(device).slabs;
   std::byte* data = slabs.take(nbytes);
@@ -78,9 +84,7 @@ std::shared_ptr<std::byte> from_slabs(std::size_t nbytes, int device) {
       return base;
     });
   }
-  return {data, [&slabs, nbytes](std::byte* unused) {
-            if (!forked_after_use()) slabs.give(unused, nbytes);
-          }};
+  return lend(slabs, data, nbytes);
 }
 
 void free_to_pool(std::byte* data, std::size_t nbytes, int device) noexcept {
@@ -155,6 +159,14 @@ device_block allocate_device(std::size_t nbytes, stream_ref stream,
   allocation.also_hold(block.data);
   block.ready = allocation.commit(false);
   return block;
+}
+
+device_block try_allocate_device(std::size_t nbytes, int device) {
+  using namespace detail;
+  check_device(device);
+  arena& slabs = memory_of(device).slabs;
+  std::byte* data = nbytes > 0 && nbytes <= largest_from_slabs ? slabs.take(nbytes) : nullptr;
+  return {data != nullptr ? lend(slabs, data, nbytes) : nullptr, device};
 }
 
 }  // namespace streamcopy

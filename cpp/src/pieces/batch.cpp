@@ -63,7 +63,7 @@ transfer batch_call::run(const char* trace_name) {
   if (downloads.chunks() > 0) run_download(call, downloads);
   if (!on_host_.empty()) {
     call.drain();
-    start_host_copy(std::move(on_host_), stores::cached).join();
+    start_host_copy(std::move(on_host_), for_host_copy(total_bytes_)).join();
     return call.finish();
   }
   return downloads.chunks() > 0 ? call.finish() : call.commit();

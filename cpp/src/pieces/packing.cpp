@@ -38,14 +38,15 @@ packed_pieces::packed_pieces(std::span<const located_piece> pieces, path directi
   }
 }
 
-task_group packed_pieces::start_host_side(std::size_t chunk, std::byte* block) const {
+task_group packed_pieces::start_host_side(std::size_t chunk, std::byte* block,
+                                          cache_use how) const {
   std::vector<piece> copies;
   copies.reserve(chunks_[chunk].count);
   for (const auto& [where, offset, padding] : slots_of(chunk)) {
     copies.push_back(upload_ ? piece{block + offset, where.what.src, where.what.nbytes}
                              : piece{where.what.dst, block + offset, where.what.nbytes});
   }
-  return start_host_copy(std::move(copies), upload_ ? stores_for_upload : stores_for(total_bytes_));
+  return start_host_copy(std::move(copies), how);
 }
 
 direct_batch packed_pieces::device_side(std::size_t chunk, std::byte* block,

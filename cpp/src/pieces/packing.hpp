@@ -12,11 +12,13 @@ class packed_pieces final : public staged_work {
   packed_pieces(std::span<const located_piece> pieces, path direction,
                 const batch_options& options);
 
+  [[nodiscard]] std::size_t nbytes() const override { return total_bytes_; }
   [[nodiscard]] std::size_t chunks() const override { return chunks_.size(); }
   [[nodiscard]] std::size_t block_bytes(std::size_t chunk) const override {
     return chunks_[chunk].nbytes;
   }
-  [[nodiscard]] task_group start_host_side(std::size_t chunk, std::byte* block) const override;
+  [[nodiscard]] task_group start_host_side(std::size_t chunk, std::byte* block,
+                                           cache_use how) const override;
   void queue_device_side(guard& call, std::size_t chunk, const staging_block& block) const override;
 
   /// What travels between a chunk's block and the device.

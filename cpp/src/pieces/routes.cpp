@@ -36,9 +36,13 @@ const char* kernel_declines(const request& asked) {
   if (batch.from_host())
     limits = {setting::upload_kernel_min_pieces, setting::upload_kernel_max_size};
   const std::size_t count = batch.pieces().size();
-  if (count < configured(limits.first)) return "there are too few pieces for the kernel to pay";
-  if (batch.total_bytes() / count > configured(limits.second)) {
-    return "the pieces are large enough for the copy engines";
+  const std::size_t mean_bytes = batch.total_bytes() / count;
+  const std::size_t most_bytes = configured(limits.second);
+  if (mean_bytes > most_bytes) return "the pieces are large enough for the copy engines";
+  // A copy engine hides its cost a piece behind larger pieces, so it takes more of those to win.
+  const std::size_t handicap = std::max<std::size_t>(mean_bytes / divide_up(most_bytes, 16), 1);
+  if (count / handicap < configured(limits.first)) {
+    return "there are too few pieces for the kernel to pay";
   }
   return why_no_kernel(asked.stream, load_when::idle);
 }

@@ -3,40 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 namespace streamcopy::detail {
 namespace {
-
-void copy_bytes(std::byte* dst, const std::byte* src, std::size_t nbytes,
-                [[maybe_unused]] stores how) noexcept {
-#ifdef __SSE2__
-  constexpr std::size_t line = 64;
-  if (how == stores::streaming && nbytes >= 16 * line) {
-    std::size_t done = (0 - address_of(dst)) % line;
-    std::memcpy(dst, src, done);
-    for (; done + line <= nbytes; done += line) {
-      // The hardware's prefetcher stops at each page boundary.
-      _mm_prefetch(reinterpret_cast<const char*>(address_of(src) + done + (2 * kib)), _MM_HINT_T1);
-      const auto* from = reinterpret_cast<const __m128i*>(src + done);
-      auto* to = reinterpret_cast<__m128i*>(dst + done);
-      for (int i = 0; i < 4; ++i) _mm_stream_si128(to + i, _mm_loadu_si128(from + i));
-    }
-    std::memcpy(dst + done, src + done, nbytes - done);
-    return;
-  }
-#endif
-  std::memcpy(dst, src, nbytes);
-}
-
-/// Streaming stores are not ordered with the store that reports a task as finished.
-void publish([[maybe_unused]] stores how) noexcept {
-#ifdef __SSE2__
-  if (how == stores::streaming) _mm_sfence();
-#endif
-}
 
 template <std::size_t Bytes>
 void copy_items(std::byte* dst, const std::byte* src, axis along) noexcept {
@@ -45,7 +13,7 @@ void copy_items(std::byte* dst, const std::byte* src, axis along) noexcept {
   }
 }
 
-void copy_layout(const layout& what, stores how) noexcept {
+void copy_layout(const layout& what, cache_use how) noexcept {
   const std::span<const axis> axes{what.axes};
   const auto by_items = [&](auto copy_row) {
     for_each_point(what, axes.first(axes.size() - 1),
@@ -67,7 +35,7 @@ void copy_layout(const layout& what, stores how) noexcept {
 
 }  // namespace
 
-task_group start_host_copy(layout what, stores how) {
+task_group start_host_copy(layout what, cache_use how) {
   const std::size_t share = task_bytes(what.nbytes());
   partition tasks{std::move(what), share};
   const std::size_t count = tasks.count();
@@ -75,7 +43,7 @@ task_group start_host_copy(layout what, stores how) {
           [tasks = std::move(tasks), how](std::size_t i) { copy_layout(tasks.part(i), how); }};
 }
 
-task_group start_host_copy(std::vector<piece> pieces, stores how) {
+task_group start_host_copy(std::vector<piece> pieces, cache_use how) {
   std::vector<std::size_t> ends;  // Of each piece, were they laid end to end.
   ends.reserve(pieces.size());
   std::size_t total = 0;

@@ -11,8 +11,9 @@
 namespace streamcopy::detail {
 namespace {
 
-// The link writes slowly to lines that are still in a worker's cache, so blocks are not reused
-// soon.
+// Chunks posted at once, so that the workers go on while one of them lags or the caller is in CUDA.
+constexpr std::size_t upload_window = 4;
+// Chunks in flight, so that a block has left the workers' caches before the link writes it again.
 constexpr std::size_t download_window = 8;
 
 struct stage {
@@ -21,6 +22,29 @@ struct stage {
   transfer landed;
   task_group host_side;  // Last, so that it is joined before the block goes.
 };
+
+/// Whether the stream has yet to finish the chunk that was queued a few before the newest.
+class backlog {
+ public:
+  void add(transfer chunk) {
+    if (!chunk.captured()) recent_.push_back(std::move(chunk));
+    if (recent_.size() > depth) recent_.pop_front();
+  }
+
+  [[nodiscard]] bool exists() const { return recent_.size() == depth && !recent_.front().done(); }
+
+ private:
+  static constexpr std::size_t depth = 3;
+
+  std::deque<transfer> recent_;
+};
+
+/// Streaming stores are the quickest for the workers, but the link reads the shared cache faster
+/// than busy memory. So while the link is the one behind, chunks are written through the cache.
+/// That needs enough bytes after them to push them out of the workers' own caches.
+cache_use for_upload(const backlog& link, std::size_t bytes_after) {
+  return {.streaming_stores = bytes_after < 16 * mib || !link.exists()};
+}
 
 }  // namespace
 
@@ -32,20 +56,23 @@ std::size_t chunk_bytes_for(std::size_t nbytes) {
 void run_upload(guard& call, const staged_work& work) {
   interrupt_poll interrupt;
   std::deque<stage> filling;
+  backlog link;
+  std::size_t bytes_left = work.nbytes();
   for (std::size_t next = 0; next < work.chunks() || !filling.empty(); interrupt()) {
-    // With a second chunk posted, the workers go on while this thread talks to the driver.
-    for (; next < work.chunks() && filling.size() < 2; ++next) {
+    for (; next < work.chunks() && filling.size() < upload_window; ++next) {
       const auto acquire = filling.empty() ? acquire_staging : try_acquire_staging;
       staging_block block = acquire(call, work.block_bytes(next));
       if (!block) break;
       stage& added = filling.emplace_back(stage{next, std::move(block), {}, {}});
-      added.host_side = work.start_host_side(next, added.block.data.get());
+      bytes_left -= std::min(bytes_left, work.block_bytes(next));
+      added.host_side =
+          work.start_host_side(next, added.block.data.get(), for_upload(link, bytes_left));
     }
     stage& oldest = filling.front();
     oldest.host_side.join();
     call.attach(oldest.block.data);
     work.queue_device_side(call, oldest.chunk, oldest.block);
-    if (oldest.chunk + 1 < work.chunks()) call.end_step();
+    if (oldest.chunk + 1 < work.chunks()) link.add(call.end_step());
     filling.pop_front();
   }
 }
@@ -69,7 +96,8 @@ void run_download(guard& call, const staged_work& work) {
     flying.front().landed.wait();
     stage& arrived = emptying.emplace_back(std::move(flying.front()));
     flying.pop_front();
-    arrived.host_side = work.start_host_side(arrived.chunk, arrived.block.data.get());
+    arrived.host_side =
+        work.start_host_side(arrived.chunk, arrived.block.data.get(), for_download(work.nbytes()));
     if (emptying.size() > 1) emptying.pop_front();
   }
 }

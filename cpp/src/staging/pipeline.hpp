@@ -1,5 +1,6 @@
 #pragma once
 
+#include "staging/byte_copy.hpp"
 #include "staging/pool.hpp"
 #include "staging/workers.hpp"
 
@@ -10,11 +11,13 @@ class staged_work : immovable {
  public:
   virtual ~staged_work() = default;
 
+  [[nodiscard]] virtual std::size_t nbytes() const = 0;
   [[nodiscard]] virtual std::size_t chunks() const = 0;
   [[nodiscard]] virtual std::size_t block_bytes(std::size_t chunk) const = 0;
 
   /// Starts filling the block for an upload, or emptying it for a download.
-  [[nodiscard]] virtual task_group start_host_side(std::size_t chunk, std::byte* block) const = 0;
+  [[nodiscard]] virtual task_group start_host_side(std::size_t chunk, std::byte* block,
+                                                   cache_use how) const = 0;
 
   /// Queues the copy between the block and the device.
   virtual void queue_device_side(guard& call, std::size_t chunk,

@@ -35,15 +35,15 @@ constexpr auto definitions = std::to_array<definition>({
     {"overlap_threshold", unit::bytes, 128 * kib, 0, unbounded},
     {"use_batch", unit::flag, 1, 0, 1},
     {"staging_budget", unit::bytes, 256 * mib, 4 * mib, unbounded},
-    {"staging_threads", unit::count, 10, 1, 256},
+    {"staging_threads", unit::count, 12, 1, 256},
     {"chunk_size", unit::bytes, 4 * mib, 64 * kib, 4 * mib},
     {"inline_size", unit::bytes, 96 * kib, 0, 4 * mib},
-    {"upload_kernel_min_pieces", unit::count, 4, 1, unbounded},
-    {"upload_kernel_max_size", unit::bytes, 128 * kib, 0, unbounded},
-    {"download_kernel_min_pieces", unit::count, 5, 1, unbounded},
-    {"download_kernel_max_size", unit::bytes, 64 * kib, 0, unbounded},
-    {"device_kernel_min_pieces", unit::count, 2, 1, unbounded},
-    {"device_kernel_max_size", unit::bytes, 2 * mib, 0, unbounded},
+    {"upload_kernel_min_pieces", unit::count, 3, 1, unbounded},
+    {"upload_kernel_max_size", unit::bytes, 256 * kib, 0, unbounded},
+    {"download_kernel_min_pieces", unit::count, 4, 1, unbounded},
+    {"download_kernel_max_size", unit::bytes, 256 * kib, 0, unbounded},
+    {"device_kernel_min_pieces", unit::count, 1, 1, unbounded},
+    {"device_kernel_max_size", unit::bytes, 256 * mib, 0, unbounded},
 });
 static_assert(definitions.size() == static_cast<std::size_t>(setting::device_kernel_max_size) + 1);
 

@@ -16,7 +16,7 @@ from streamcopy import _system
 OURS = "streamcopy"
 LIMIT = "limit"
 BEST_PEER = "best peer"
-ROUND_SECONDS = 0.02
+FEWEST_ROUNDS, MOST_ROUNDS = 9, 41
 
 
 def random_bytes(nbytes: int) -> NDArray[np.uint8]:
@@ -45,16 +45,18 @@ class Trial:
             self.drain()
             return (time.perf_counter() - start) / calls
 
-    def prepare(self) -> int:
-        """Check the bytes and warm up. Returns how many calls make a round."""
+    def prepare(self, round_seconds: float) -> tuple[int, float]:
+        """Check the bytes and warm up. Returns a round's calls and its seconds."""
         with self.scope():
             result = self.call()
             self.drain()
             if not np.array_equal(self.fetch(result), self.expected):
                 raise OSError("a benchmark delivered wrong bytes")
-        calls = min(max(int(ROUND_SECONDS / self.run(2)), 2), 2000)
-        self.run(calls)
-        return calls
+        seconds = min(self.run(1), self.run(1))
+        if seconds > 0.02:
+            return 1, seconds
+        calls = min(max(int(round_seconds / self.run(4)), 3), 2000)
+        return calls, calls * self.run(calls)
 
 
 class Target(NamedTuple):
@@ -84,18 +86,31 @@ class Workload(NamedTuple):
     nbytes: int
     trials: Callable[[], dict[str, Trial]]
     target: Target | None = None
+    round_seconds: float = 0.01
+
+
+def plan_rounds(workload: Workload, trials: Mapping[str, Trial]) -> tuple[dict[str, int], int]:
+    """The calls in each contender's round, and the number of rounds.
+
+    A shared CPU changes speed many times a second, so many short rounds compare best.
+    """
+    plans = {name: trial.prepare(workload.round_seconds) for name, trial in trials.items()}
+    affordable = int(150 * workload.round_seconds / sum(seconds for _, seconds in plans.values()))
+    rounds = min(max(affordable, FEWEST_ROUNDS), MOST_ROUNDS)
+    return {name: calls for name, (calls, _) in plans.items()}, rounds
 
 
 def medians(turns: Sequence[Mapping[str, float]], names: Iterable[str]) -> dict[str, float]:
     return {name: statistics.median(turn[name] for turn in turns) for name in names}
 
 
-def measure(workload: Workload, rounds: int) -> dict[str, float]:
+def measure(workload: Workload, rounds: int | None) -> dict[str, float]:
     """Each contender's median, from rounds that take turns."""
     trials = workload.trials()
-    calls = {name: trial.prepare() for name, trial in trials.items()}
+    calls, planned = plan_rounds(workload, trials)
     turns = [
-        {name: trial.run(calls[name]) for name, trial in trials.items()} for _ in range(rounds)
+        {name: trial.run(calls[name]) for name, trial in trials.items()}
+        for _ in range(rounds or planned)
     ]
     return medians(turns, trials)
 
@@ -117,5 +132,5 @@ def table(results: Iterable[tuple[Workload, Mapping[str, float]]]) -> str:
     return tabulate(rows, "keys", tablefmt="github", disable_numparse=True)
 
 
-def report(workloads: Iterable[Workload], rounds: int) -> str:
+def report(workloads: Iterable[Workload], rounds: int | None = None) -> str:
     return table((each, measure(each, rounds)) for each in workloads)

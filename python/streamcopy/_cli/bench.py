@@ -14,4 +14,4 @@ def run(arguments: argparse.Namespace) -> None:
         each for each in _bench.headline(peers) if not arguments.quick or each.nbytes <= 16 << 20
     ]
     print()
-    print(_bench.report(workloads, rounds=3 if arguments.quick else 9))
+    print(_bench.report(workloads, rounds=3 if arguments.quick else None))
