@@ -27,11 +27,11 @@ def race(benchmark):
         turns = []
 
         def others():
-            names = trials.keys() - {method.OURS}
-            turns.append({name: trials[name].run(calls[name]) for name in names})
+            names = [name for name in trials if name != method.OURS]
+            turns.append({name: trials[name].take_turn(calls[name]) for name in names})
 
         def ours():
-            turns[-1][method.OURS] = trials[method.OURS].run(calls[method.OURS])
+            turns[-1][method.OURS] = trials[method.OURS].take_turn(calls[method.OURS])
 
         benchmark.pedantic(ours, setup=others, rounds=rounds)
         _results[workload] = method.medians(turns, trials)

@@ -128,19 +128,23 @@ def test_a_matrix_product_beside_the_copies(use_kernel, note):
     torch, copies = library.torch, Shuffle("upload", COUNT, 4 * KIB).pointers(use_kernel)
     matrix = torch.randn(8192, 8192, dtype=torch.float16, device="cuda")
     torch.cuda.synchronize()
-    copies.prepare(0.01)
+    calls, _ = copies.prepare(0.01)
+    alone_s, beside_s = copies.run(calls), []
 
     def products_ms(beside: Trial | None) -> float:
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         with library.scope():
             start.record()
-            for _ in range(50):
+            for _ in range(100):
                 matrix @ matrix
             stop.record()
         while beside and not stop.query():
-            beside.run(2)
+            beside_s.append(beside.run(1))
         stop.synchronize()
         return start.elapsed_time(stop)
 
     slowdown = statistics.median(products_ms(copies) / products_ms(None) for _ in range(5))
-    note(f"Matrix products take {slowdown:.2f}x as long beside uploads with {use_kernel=}.")
+    note(
+        f"With {use_kernel=}, matrix products take {slowdown:.2f}x as long beside uploads. An "
+        f"upload takes {statistics.median(beside_s) * 1e3:.2f} ms, or {alone_s * 1e3:.2f} ms alone."
+    )

@@ -185,7 +185,16 @@ def test_another_threads_global_capture_survives_all_that_we_do():
                 sc.copy(pinned_filled(nbytes, 0), sc.device_empty(nbytes), stream).wait()
             sc.to_device_batch([b"ab"] * 9, stream)[0].__cuda_array_interface__
             sc.batch_mem_op([sc.WriteValue(sc.pinned_empty(1, "u4"), 1)], stream)
+            with capture(stream, "thread_local") as ours:
+                sc.to_device(b"a", stream)
+            with stall(stream):
+                ours.launch()
+            ours.close()
+            del ours
             stream.synchronize()
+            host, device = pinned_filled(64, 7), sc.device_empty(64, stream=stream)
+            sc.memcpy_async(device.ptr, host.ctypes.data, 64, stream)
+            assert values_in(device) == {7} and sc.mem_op_features().wide_values
             assert sc.warm_up() is None and finalized.wait(20)
             del stream
             eventually(lambda: sc.stats().pending == 0)

@@ -97,6 +97,7 @@ CUresult GraphRetainUserObject(CUgraph handle, CUuserObject object, unsigned cou
 
 CUresult GraphInstantiateWithFlags(CUgraphExec* executable, CUgraph handle, unsigned long long) {
   require(handle != nullptr);
+  unsafe_during_capture();
   *executable = reinterpret_cast<CUgraphExec>(new graph{*reinterpret_cast<graph*>(handle)});
   return CUDA_SUCCESS;
 }
@@ -119,6 +120,7 @@ CUresult GraphDestroy(CUgraph handle) {
 }
 
 CUresult GraphExecDestroy(CUgraphExec handle) {
+  unsafe_during_capture();
   return GraphDestroy(reinterpret_cast<CUgraph>(handle));
 }
 

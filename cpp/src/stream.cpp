@@ -11,14 +11,7 @@ stream::stream(std::optional<int> device) : device_{device ? *device : current_d
 }
 
 stream::~stream() {
-  const auto* api = cu_if_usable();
-  if (api == nullptr) return;
-  try {
-    const relaxed_mode relaxed;
-    api->StreamDestroy(handle_);
-  } catch (const std::exception&) {
-    api->StreamDestroy.raw(handle_);
-  }
+  destroy_relaxed([&](const driver_api& api) { api.StreamDestroy(handle_); });
 }
 
 relaxed_capture::relaxed_capture() : mode_{std::make_unique<relaxed_mode>()} {}

@@ -102,7 +102,9 @@ void graph::close() noexcept {
   CUgraph abandoned = nullptr;
   if (std::exchange(capturing_, false)) api->StreamEndCapture.raw(stream_.get(), &abandoned);
   if (abandoned != nullptr) api->GraphDestroy.raw(abandoned);
-  if (executable_ != nullptr) api->GraphExecDestroy.raw(std::exchange(executable_, nullptr));
+  if (CUgraphExec unused = std::exchange(executable_, nullptr)) {
+    destroy_relaxed([unused](const driver_api& driver) { driver.GraphExecDestroy(unused); });
+  }
 }
 
 }  // namespace streamcopy::testing

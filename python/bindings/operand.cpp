@@ -56,8 +56,8 @@ operand::operand(py::handle given, label given_name)
   const py::handle protocol = PyTuple_GET_ITEM(answer.ptr(), 0);
   if (const auto* api = exchange_api_in(protocol)) {
     read_exchange(*api, PyTuple_GET_ITEM(answer.ptr(), 1) == Py_True);
-  } else if (PyFunction_Check(protocol.ptr())) {
-    read_interface(invoke(protocol, object));
+  } else if (PyTuple_Check(protocol.ptr())) {
+    read_attributes(PyTuple_GET_ITEM(protocol.ptr(), 0), PyTuple_GET_ITEM(protocol.ptr(), 1));
   } else if (protocol.ptr() == Py_True) {
     if (const auto interface = optional_attribute(object, array_interface))
       read_interface(interface);
@@ -175,18 +175,32 @@ void operand::read_interface(py::handle interface) {
     type.dtype = invoke(imported(helpers, "opaque_dtype"), object, interface);
     refuse_references(type.dtype, name);
   }
-  if (!omitted(steps)) {
-    extents given;
-    for (const py::handle each : items_of(steps, "strides")) {
-      given.push_back(PyLong_AsLongLong(to_integer(each, name).ptr()));
-    }
-    if (given.size() != type.shape.size() || PyErr_Occurred() != nullptr) {
-      raise(PyExc_ValueError, name, " has the strides ", shown(steps), " for the shape ",
-            shown(shape));
-    }
-    set_strides(given.data(), 1);
-  }
+  if (!omitted(steps)) read_strides(steps);
   if (!omitted(stream)) producer = to_stream(stream).handle.integer();
+}
+
+void operand::read_attributes(py::handle attributes, py::handle current_stream) {
+  static const py::handle ptr = interned("ptr");
+  const auto values = invoke(attributes, object);
+  const auto value = [&](Py_ssize_t i) { return py::handle{PyTuple_GET_ITEM(values.ptr(), i)}; };
+  data = reinterpret_cast<void*>(to_unsigned(value(0), name));
+  on_device = true;
+  type = to_array_type(value(1), value(2));
+  read_strides(value(3));
+  producer = to_unsigned(py::getattr(invoke(current_stream), ptr), {"stream"});
+}
+
+void operand::read_strides(py::handle steps) {
+  extents given;
+  for (const py::handle each : items_of(steps, "strides")) {
+    given.push_back(PyLong_AsLongLong(to_integer(each, name).ptr()));
+  }
+  if (given.size() != type.shape.size() || PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    raise(PyExc_ValueError, name, " has the strides ", shown(steps), " for the shape ",
+          shown(to_tuple(type.shape)));
+  }
+  set_strides(given.data(), 1);
 }
 
 void operand::finish(sc::stream_ref stream, bool ordered) {

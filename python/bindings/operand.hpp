@@ -42,6 +42,9 @@ struct operand {
   void read_capsule(py::object capsule);
   void read_tensor(const dlpack::tensor& tensor);
   void read_interface(py::handle interface);
+  /// `attributes` gives the address, shape, dtype and strides; `current_stream` has a `ptr`.
+  void read_attributes(py::handle attributes, py::handle current_stream);
+  void read_strides(py::handle steps);
   void set_strides(const std::int64_t* given, std::int64_t scale);
 };
 

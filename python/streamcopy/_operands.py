@@ -1,8 +1,10 @@
 """The rarer ways of reading an operand, and each library's quirks. The bindings call these."""
 
 import array
+import operator
+import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -24,33 +26,18 @@ def _is_torch(kind: type) -> bool:
     return "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor)
 
 
-def _cupy_reader(cuda: Any) -> Callable[[Any], dict[str, Any]]:
-    """CuPy's own interface spells out the dtype twice, which costs a quarter of a small copy."""
-    default: dict[int, int | None] = {}
-
-    def interface(array: Any) -> dict[str, Any]:
-        stream = cuda.get_current_stream().ptr
-        if stream == 0 and not default:  # Only CuPy knows which default stream that means.
-            default[0] = array.__cuda_array_interface__.get("stream")
-        return {
-            "data": (array.data.ptr, False),
-            "shape": array.shape,
-            "typestr": array.dtype,
-            "strides": array.strides,
-            "stream": stream or default[0],
-        }
-
-    return interface
-
-
 def protocol_for(kind: type) -> tuple[object, bool]:
     """The way in, and whether holding the object holds all that an export would.
 
-    The way in is a capsule with DLPack's C functions, a function that returns the array interface,
-    True to try the object's own, or False.
+    The way in is a capsule with DLPack's C functions, the two functions that
+    `operand::read_attributes` takes, True to try the array interface, or False.
     """
-    if "cupy" in sys.modules and kind is sys.modules["cupy"].ndarray:
-        return _cupy_reader(sys.modules["cupy"].cuda), False
+    cupy = sys.modules.get("cupy")
+    zero_is_legacy = os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0") == "0"
+    if cupy and kind is cupy.ndarray and zero_is_legacy:
+        # Its array interface costs a quarter of a small copy.
+        attributes = operator.attrgetter("data.ptr", "shape", "dtype", "strides")
+        return (attributes, cupy.cuda.get_current_stream), False
     if _is_jax(kind):  # Its array interface has no stream, and blocks the host instead.
         return False, False
     # An older PyTorch's array interface has no stream either, and refuses `requires_grad`.

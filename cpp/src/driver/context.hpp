@@ -30,6 +30,21 @@ class relaxed_mode : immovable {
   CUstreamCaptureMode other_{CU_STREAM_CAPTURE_MODE_RELAXED};
 };
 
+/// For destructors: runs `destroy(api)` in relaxed mode, unless the process is exiting or forked.
+template <class Destroy>
+void destroy_relaxed(Destroy destroy) noexcept {
+  const auto* api = cu_if_usable();
+  for (int tries = 0; api != nullptr && tries < 2; ++tries) {
+    try {
+      const relaxed_mode relaxed{*api};
+      destroy(*api);
+      return;
+    } catch (const std::exception&) {
+      continue;
+    }
+  }
+}
+
 /// Makes a context current, and puts the thread's own back afterwards.
 class context_scope : immovable {
  public:

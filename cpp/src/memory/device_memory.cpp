@@ -88,15 +88,10 @@ std::shared_ptr<std::byte> from_slabs(std::size_t nbytes, int device) {
 }
 
 void free_to_pool(std::byte* data, std::size_t nbytes, int device) noexcept {
-  for (int tries = 0; tries < 2 && cu_if_usable() != nullptr; ++tries) {
-    try {
-      const device_scope scope{device};
-      cu().MemFree(CUdeviceptr{address_of(data)});  // For pool memory, it does not synchronise.
-      break;
-    } catch (const std::exception&) {
-      continue;
-    }
-  }
+  destroy_relaxed([&](const driver_api& api) {
+    const context_scope current{primary_context(device)};
+    api.MemFree(CUdeviceptr{address_of(data)});  // For pool memory, it does not synchronise.
+  });
   pool_bytes_in_use -= nbytes;
 }
 

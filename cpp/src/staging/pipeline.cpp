@@ -23,7 +23,7 @@ struct stage {
   task_group host_side;  // Last, so that it is joined before the block goes.
 };
 
-/// Whether the stream has yet to finish the chunk that was queued a few before the newest.
+/// Whether the stream has yet to finish the chunk that was queued before the newest.
 class backlog {
  public:
   void add(transfer chunk) {
@@ -34,7 +34,7 @@ class backlog {
   [[nodiscard]] bool exists() const { return recent_.size() == depth && !recent_.front().done(); }
 
  private:
-  static constexpr std::size_t depth = 3;
+  static constexpr std::size_t depth = 2;
 
   std::deque<transfer> recent_;
 };
@@ -43,7 +43,7 @@ class backlog {
 /// than busy memory. So while the link is the one behind, chunks are written through the cache.
 /// That needs enough bytes after them to push them out of the workers' own caches.
 cache_use for_upload(const backlog& link, std::size_t bytes_after) {
-  return {.streaming_stores = bytes_after < 16 * mib || !link.exists()};
+  return {.streaming_stores = bytes_after < 8 * mib || !link.exists()};
 }
 
 }  // namespace

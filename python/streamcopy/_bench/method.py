@@ -3,8 +3,9 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,21 @@ FEWEST_ROUNDS, MOST_ROUNDS = 9, 41
 def random_bytes(nbytes: int) -> NDArray[np.uint8]:
     words = np.random.default_rng().bit_generator.random_raw(-(-nbytes // 8))
     return np.asarray(words).view(np.uint8)[:nbytes]
+
+
+def _running_threads() -> int:
+    count = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # It has ended.
+            count += (thread / "stat").read_bytes().rpartition(b") ")[2].startswith(b"R")
+    return count
+
+
+def _let_threads_settle() -> None:
+    """OpenMP's threads spin on every core for milliseconds after PyTorch has used them."""
+    deadline = time.monotonic() + 0.2
+    while _running_threads() > 1 and time.monotonic() < deadline:
+        pass
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,13 @@ class Trial:
                 call()
             self.drain()
             return (time.perf_counter() - start) / calls
+
+    def take_turn(self, calls: int) -> float:
+        """`run`, clear of what the contender before it left in the cores and their caches."""
+        _let_threads_settle()
+        if calls > 1:
+            self.run(1)
+        return self.run(calls)
 
     def prepare(self, round_seconds: float) -> tuple[int, float]:
         """Check the bytes and warm up. Returns a round's calls and its seconds."""
@@ -109,7 +132,7 @@ def measure(workload: Workload, rounds: int | None) -> dict[str, float]:
     trials = workload.trials()
     calls, planned = plan_rounds(workload, trials)
     turns = [
-        {name: trial.run(calls[name]) for name, trial in trials.items()}
+        {name: trial.take_turn(calls[name]) for name, trial in trials.items()}
         for _ in range(rounds or planned)
     ]
     return medians(turns, trials)
