@@ -25,6 +25,15 @@ EXITS = {
         kept = sc.to_device(bytes(MIB), stream)
         kept.ptr
     """,
+    "waits pending on per-thread streams": """
+        flag, queued = pinned_filled(4, 0).view("u4"), threading.Event()
+        def wait():
+            sc.batch_mem_op([sc.WaitValue(flag, 1)], 2)
+            queued.set()
+        threading.Thread(target=wait, daemon=True).start()
+        queued.wait()
+        wait()
+    """,
     "an open stall": """
         stream = sc.Stream()
         held = stall(stream)

@@ -1,4 +1,5 @@
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -49,6 +50,23 @@ def test_a_thread_may_exit_with_copies_pending(stream):
         let_releases_run()
         reuser = pinned_filled(64, 9)
     assert (values_in(device), reuser[0]) == ({7}, 9)
+
+
+def test_a_thread_that_exits_behind_its_per_thread_stream_blocks_nobody():
+    held, devices = stall(2, timeout=5), []
+
+    def upload():
+        held.__enter__()
+        devices.append(sc.to_device(pinned_filled(64, 7), 2))
+
+    thread = threading.Thread(target=upload)
+    thread.start()
+    eventually(lambda: devices)
+    time.sleep(0.03)  # For the thread to reach its end.
+    stream = sc.Stream()
+    held.__exit__(None, None, None)
+    thread.join()
+    assert values_in(devices[0], stream) == {7}
 
 
 def test_per_thread_streams_are_told_apart():

@@ -74,6 +74,24 @@ TEST_F(copies, a_pageable_source_may_be_freed_on_return) {
   EXPECT_EQ(download(device, nbytes, stream), bytes(nbytes, 7));
 }
 
+TEST_F(copies, a_thread_outlasts_the_work_on_its_per_thread_stream) {
+  std::optional<stall> held;
+  std::atomic<bool> queued{false};
+  std::atomic<bool> ended{false};
+  const std::jthread watcher{[&] {
+    std::thread{[&] {
+      held.emplace(sc::stream_ref::from_integer(sc::per_thread_handle), patience);
+      queued = true;
+    }}.join();
+    ended = true;
+  }};
+  ASSERT_TRUE(eventually([&] { return queued.load(); }));
+  std::this_thread::sleep_for(std::chrono::milliseconds{30});
+  EXPECT_EQ(sc::stream{}.device(), 0);  // The driver's own wait would block this.
+  EXPECT_FALSE(ended);
+  EXPECT_TRUE(held && held->release());
+}
+
 TEST_F(copies, set_value_takes_a_loop_variable_by_value_even_in_a_graph) {
   const auto device = device_array<int>(4, stream);
   stall held{stream, patience};

@@ -35,7 +35,12 @@ void round_trip(std::mt19937& random, sc::stream_ref stream) {
       sc::testing::graph recorded{brief, sc::testing::capture_mode::global};
       sc::copy(device.get(), pinned.get(), nbytes, brief, {sc::read_mode::now, held});
       recorded.finish();
-      recorded.launch(stream);
+      // Not on `stream`: a launch can fail while another thread makes a batch call on it.
+      const std::array allocated{sc::dependency{.stream = stream}};
+      const std::array launched{sc::dependency{.stream = brief}};
+      sc::order_after(brief, allocated);
+      recorded.launch(brief);
+      sc::order_after(stream, launched);
       break;
     }
     default: sc::copy(device.get(), pinned.get(), nbytes, stream, {.held = held});

@@ -1,7 +1,9 @@
 #include "driver/context.hpp"
 
+#include "driver/thread_exit.hpp"
 #include "support/message.hpp"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 
@@ -15,6 +17,16 @@ std::array<std::atomic<CUcontext>, most_devices> primaries{};
 template <class Call>
 void restore(Call call) noexcept {
   if (call() != CUDA_SUCCESS) call();
+}
+
+CUcontext default_context(std::optional<int> device) {
+  CUcontext context = nullptr;
+  cu().CtxGetCurrent(&context);
+  if (context == nullptr) return primary_context(device.value_or(0));
+  if (!device || cu().info.device_count == 1) return context;
+  CUdevice current = 0;
+  cu().CtxGetDevice(&current);
+  return current == *device ? context : primary_context(*device);
 }
 
 }  // namespace
@@ -35,6 +47,10 @@ CUcontext primary_context(int device) {
     primaries[device] = context;
   }
   return context;
+}
+
+bool is_primary(CUcontext context) noexcept {
+  return std::ranges::any_of(primaries, [&](const auto& each) { return each == context; });
 }
 
 int device_attribute(int device, int attribute) {
@@ -71,16 +87,13 @@ context_scope::~context_scope() {
 
 CUcontext context_of(stream_ref stream, std::optional<int> device) {
   CUcontext context = nullptr;
-  if (!stream.is_default()) {
+  if (stream.is_default()) {
+    context = default_context(device);
+    if (!stream.is_legacy()) drain_at_thread_exit(context);
+  } else {
     cu().StreamGetCtx(stream.get(), &context);
-    return context;
   }
-  cu().CtxGetCurrent(&context);
-  if (context == nullptr) return primary_context(device.value_or(0));
-  if (!device || cu().info.device_count == 1) return context;
-  CUdevice current = 0;
-  cu().CtxGetDevice(&current);
-  return current == *device ? context : primary_context(*device);
+  return context;
 }
 
 bool query_capture(CUstream stream) {

@@ -17,6 +17,9 @@ void check_device(int device);
 /// A device's primary context, retained for the life of the process.
 [[nodiscard]] CUcontext primary_context(int device);
 
+/// Whether `primary_context` has returned this one.
+[[nodiscard]] bool is_primary(CUcontext context) noexcept;
+
 [[nodiscard]] int device_attribute(int device, int attribute);
 
 /// Puts the thread in relaxed capture mode, in which our calls cannot invalidate a capture.

@@ -1,0 +1,53 @@
+#include "driver/thread_exit.hpp"
+
+#include "driver/context.hpp"
+#include "support/waiting.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <thread>
+#include <vector>
+
+namespace streamcopy::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+thread_local bool ended = false;  // A later destructor of this thread may still copy.
+
+void drain(const driver_api& api, CUcontext context, clock::time_point deadline) {
+  CUcontext current = nullptr;
+  api.CtxGetCurrent(&current);
+  if (context != current && !is_primary(context)) return;  // It may have been destroyed.
+  const context_scope entered{context};
+  if (touches_capture(CU_STREAM_PER_THREAD)) return;
+  while (cu_if_usable() != nullptr && clock::now() < deadline &&
+         api.StreamQuery.raw(CU_STREAM_PER_THREAD) == CUDA_ERROR_NOT_READY) {
+    std::this_thread::sleep_for(100us);
+  }
+}
+
+/// A `thread_local` is destroyed before the driver's own state for the thread.
+struct used_contexts : immovable {
+  std::vector<CUcontext> all;
+
+  ~used_contexts() {
+    ended = true;
+    if (gettid() == getpid()) return;
+    const auto deadline = clock::now() + 10s;
+    for (CUcontext each : all) {
+      destroy_relaxed([&](const driver_api& api) { drain(api, each, deadline); });
+    }
+  }
+};
+
+}  // namespace
+
+void drain_at_thread_exit(CUcontext context) {
+  if (ended) return;
+  thread_local used_contexts used;
+  if (std::ranges::find(used.all, context) == used.all.end()) used.all.push_back(context);
+}
+
+}  // namespace streamcopy::detail
