@@ -46,10 +46,23 @@ class TestTorch:
         transfer.wait(20)
         assert result.tolist() == [7] * 64
 
-    def test_its_capture_works(self, torch):
+    def test_it_takes_ours_through_the_array_interface(self, torch, stream):
+        device = sc.to_device(VALUES, stream)
+        stream.synchronize()  # PyTorch ignores the interface's stream.
+        taken = torch.as_tensor(device, device="cuda")
+        assert (taken.data_ptr(), taken.tolist()) == (device.ptr, VALUES.tolist())
+
+    def test_rows_move_by_its_device_index(self, torch):
+        table, result = torch.from_numpy(VALUES).cuda(), torch.zeros(2, 4).pin_memory()
+        index = torch.tensor([2, 0], dtype=torch.int32, device="cuda")
+        sc.copy_rows(result, table, src_index=index).wait(20)
+        assert result.tolist() == VALUES[[2, 0]].tolist()
+
+    @pytest.mark.parametrize("mode", ["global", "thread_local", "relaxed"])
+    def test_its_capture_works(self, mode, torch):
         graph, source = torch.cuda.CUDAGraph(), pinned_filled(64, 42)
         tensor = torch.zeros(64, dtype=torch.uint8, device="cuda")
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, capture_error_mode=mode):
             sc.copy(tensor, source)
             snapshot = sc.to_device(source, torch.cuda.current_stream(), read="now")
         source[:] = 99
@@ -99,6 +112,11 @@ class TestCuPy:
         transfer.wait(20)
         assert result.tolist() == [7] * 64
 
+    def test_its_managed_memory_works(self, cupy, stream):
+        array = cupy.ndarray((3, 4), "f4", cupy.cuda.malloc_managed(VALUES.nbytes))
+        sc.copy(array, VALUES, stream)
+        assert np.array_equal(sc.to_host(sc.to_device_batch([array.T], stream)[0]), VALUES.T)
+
     def test_its_capture_works(self, cupy):
         with cupy.cuda.Stream(non_blocking=True) as theirs:
             theirs.begin_capture()
@@ -118,6 +136,20 @@ def test_numba_arrays_go_both_ways():
     taken = cuda.as_cuda_array(device)
     assert taken.__cuda_array_interface__["data"][0] == device.ptr
     assert np.array_equal(taken.copy_to_host(), VALUES)
+
+
+def test_numbas_pinned_and_mapped_arrays_are_not_staged(stream):
+    cuda, device = library("numba.cuda"), sc.to_device(VALUES, stream)
+    for make in (cuda.pinned_array, cuda.mapped_array):
+        host = make((3, 4), "f4")
+        assert not sc.explain(host, device, stream).staged
+        sc.copy(host, device, stream).wait(20)
+        assert np.array_equal(host, VALUES)
+
+
+def test_a_jax_bfloat16_array_keeps_its_dtype(stream):
+    array = library("jax.numpy").asarray(VALUES, "bfloat16")
+    np.testing.assert_array_equal(sc.to_host(array, stream), np.asarray(array), strict=True)
 
 
 def test_jax_arrays_are_sources_and_take_ours(stream):

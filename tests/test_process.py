@@ -33,6 +33,8 @@ EXITS = {
         threading.Thread(target=wait, daemon=True).start()
         queued.wait()
         wait()
+        import signal
+        signal.alarm(9)  # A thread gives up on its stream after 10 s; exit must not try.
     """,
     "an open stall": """
         stream = sc.Stream()

@@ -228,6 +228,25 @@ def test_a_resource_works_under_capture(counted, stream):
         assert values_in(device) == {7}
 
 
+RESOURCES = {
+    "cuda": lambda: rmm.mr.CudaMemoryResource(),
+    "async": lambda: rmm.mr.CudaAsyncMemoryResource(),
+    "pool": lambda: rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), 16 * MIB),
+    "managed": lambda: rmm.mr.ManagedMemoryResource(),
+    "pinned": lambda: rmm.mr.PinnedHostMemoryResource(),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", RESOURCES.values(), ids=RESOURCES)
+def test_each_kind_of_resource_works(make, rmm_stream):
+    data, resource = random_bytes(MIB + 1), make()
+    device = sc.to_device(data, rmm_stream, mr=resource)
+    buffer = rmm.DeviceBuffer(size=len(data), stream=rmm_stream, mr=resource)
+    sc.copy_batch([buffer], [device], rmm_stream)
+    assert np.array_equal(sc.to_host(buffer, rmm_stream), data)
+
+
 def test_something_else_is_no_resource():
     with pytest.raises(TypeError, match="mr is a str"):
         sc.device_empty(1, mr="pool")
