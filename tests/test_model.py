@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 import streamcopy as sc
+from streamcopy import _system
 from streamcopy.testing import capture, stall
 from support.basics import drain, pageable_filled, pinned_filled, values_in
 
@@ -83,6 +84,8 @@ class Program(RuleBasedStateMachine):
     @precondition(lambda self: self.devices)
     @rule(which=PICKS, value=VALUES, now=st.booleans())
     def capture_an_overwrite(self, which, value, now):
+        if not _system.driver().simulated:  # Building an executable may wait for the GPU.
+            self.stalls.close()
         target = self.pick(which)
         stream, source = self.streams[target.stream], pinned_filled(target.array.nbytes, value)
         with capture(stream) as graph:
