@@ -9,49 +9,14 @@ import pytest
 
 import streamcopy as sc
 from contenders import peer, peers
+from shuffles import DIRECTIONS, Shuffle
 from streamcopy import _settings, _system
-from streamcopy._bench.headline import KIB, MIB, bare_copy, pinned_copy
+from streamcopy._bench.headline import KIB, MIB, bare_copy
 from streamcopy._bench.method import BEST_PEER, LIMIT, OURS, Target, Trial, Workload, random_bytes
 from streamcopy._bench.peers import Ours
 
 SIMULATED = _system.driver().simulated
 COUNT = 200 if SIMULATED else 10_000
-DIRECTIONS = ["upload", "download", "device"]
-
-
-class Shuffle:
-    """Rows that each go to another, random row."""
-
-    def __init__(self, direction, count, nbytes):
-        self.ours, self.direction = Ours(), direction
-        self.data = random_bytes(count * nbytes).reshape(count, nbytes)
-        self.to, self.of = (np.random.default_rng(seed).permutation(count) for seed in (1, 2))
-        self.expected = np.empty_like(self.data)
-        self.expected[self.to] = self.data[self.of]
-        self.src = (pinned_copy if direction == "upload" else self.ours.array)(self.data)
-
-    def new_dst(self):
-        make = pinned_copy if self.direction == "download" else self.ours.array
-        return make(np.zeros_like(self.data))
-
-    def pointers(self, use_kernel=None):
-        dst, nbytes = self.new_dst(), self.data.shape[1]
-        to, of = (
-            each.ptr if hasattr(each, "ptr") else each.ctypes.data for each in (dst, self.src)
-        )
-        table = (to + self.to * nbytes, of + self.of * nbytes, np.full(len(self.to), nbytes))
-        call = partial(sc.copy_pointers, *table, self.ours.stream, use_kernel=use_kernel)
-        return self.ours.trial(call, self.expected, dst)
-
-    def rows(self, place=lambda index: index):
-        dst, indices = self.new_dst(), {"dst_index": place(self.to), "src_index": place(self.of)}
-        call = partial(sc.copy_rows, dst, self.src, self.ours.stream, **indices)
-        return self.ours.trial(call, self.expected, dst)
-
-    def workload(self, name, trials, target):
-        count, nbytes = self.data.shape
-        title = f"{name}, {self.direction}, {count} x {_system.format_size(nbytes)}"
-        return Workload(title, self.data.nbytes, lambda: trials, target)
 
 
 @pytest.mark.parametrize(

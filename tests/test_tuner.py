@@ -1,11 +1,13 @@
 """The tuner, against crossovers planted in the simulator's virtual clock."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import streamcopy as sc
 from streamcopy import _core, _tuner
-from streamcopy._tuner import analysis, sweep
+from streamcopy._tuner import analysis, knobs, sweep
 from support import simulator
 from support.basics import KIB, MIB, run_script
 
@@ -63,6 +65,21 @@ def test_noise_alone_rarely_moves_a_threshold():
 )
 def test_a_setting_must_clearly_win_and_lose_nowhere(second, third, chosen):
     assert analysis.choose_candidate(np.array([[[100.0, 100], second, third]] * 5)) == chosen
+
+
+def test_a_planted_count_crossover_is_found_whatever_a_change_of_route_costs(monkeypatch):
+    clock = SimpleNamespace(ns=0, kernel=None)
+
+    def copy_pointers(dsts, *_, use_kernel):
+        clock.ns += 7000 if use_kernel else 1000 * len(dsts)
+        clock.ns += 10**6 * (clock.kernel is True and not use_kernel)
+        clock.kernel = use_kernel
+
+    monkeypatch.setattr(_core, "copy_pointers", copy_pointers)
+    monkeypatch.setattr(knobs, "time", SimpleNamespace(perf_counter_ns=lambda: clock.ns))
+    with sweep.Buffers(0, 128 * KIB) as buffers:
+        tuned = knobs._tune_crossovers(buffers, "upload", {"upload_kernel_min_pieces": 4}, 5)
+    assert tuned == {"upload_kernel_min_pieces": 7}
 
 
 def test_a_nearly_full_card_gets_a_smaller_sweep():

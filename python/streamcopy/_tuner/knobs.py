@@ -21,7 +21,9 @@ def count_steps(has_kernel: bool) -> int:
 
 
 def _time_ns(buffers: Buffers, work: Work, nbytes: int) -> float:
-    calls = min(max((8 << 20) // nbytes, 1), 16)
+    calls = min(max((8 << 20) // nbytes, 1), 64)
+    work()  # The first call after another route's would pay for the change.
+    buffers.stream.synchronize()
     start = time.perf_counter_ns()
     for _ in range(calls):
         work()
@@ -58,7 +60,7 @@ def _time_routes(
     for turn in range(rounds + 1):
         for i, (count, nbytes) in enumerate(shapes):
             offsets = np.arange(count) * nbytes  # Reversed on one side, so that none merge.
-            table = (dst + offsets, src + offsets[::-1], nbytes, buffers.stream)
+            table = (dst + offsets, src + offsets[::-1], np.full(count, nbytes), buffers.stream)
             for kernel in (False, True):
                 work = partial(_core.copy_pointers, *table, use_kernel=kernel)
                 times[turn, i, int(kernel)] = _time_ns(buffers, work, count * nbytes)
