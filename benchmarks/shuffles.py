@@ -1,5 +1,6 @@
 """The workload of many pieces."""
 
+import itertools
 from functools import partial
 
 import numpy as np
@@ -13,13 +14,20 @@ from streamcopy._bench.peers import Ours
 DIRECTIONS = ["upload", "download", "device"]
 
 
+def _orders(count):
+    """Two random orders in which no piece follows another on both sides, which would merge them."""
+    to = np.random.default_rng(1).permutation(count)
+    others = (np.random.default_rng(seed).permutation(count) for seed in itertools.count(2))
+    return to, next(of for of in others if not ((np.diff(to) == 1) & (np.diff(of) == 1)).any())
+
+
 class Shuffle:
     """Rows that each go to another, random row."""
 
     def __init__(self, direction, count, nbytes):
         self.ours, self.direction = Ours(), direction
         self.data = random_bytes(count * nbytes).reshape(count, nbytes)
-        self.to, self.of = (np.random.default_rng(seed).permutation(count) for seed in (1, 2))
+        self.to, self.of = _orders(count)
         self.expected = np.empty_like(self.data)
         self.expected[self.to] = self.data[self.of]
         self.src = (pinned_copy if direction == "upload" else self.ours.array)(self.data)

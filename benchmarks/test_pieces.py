@@ -65,6 +65,17 @@ def test_to_device_batch(race):
     )
 
 
+@pytest.mark.parametrize("form", ["pointers", "rows"])
+def test_time_is_linear_up_to_a_million_pieces(form, race):
+    whole, tenth = (Shuffle("device", count, 64) for count in (100 * COUNT, 10 * COUNT))
+    part = getattr(tenth, form)()
+    trials = {
+        OURS: getattr(whole, form)(),
+        "ten tenths": dataclasses.replace(part, call=lambda: [part.call() for _ in range(10)]),
+    }
+    race(whole.workload(f"copy_{form}", trials, Target("ten tenths", 0.5)))
+
+
 without_the_batch_call = partial(_settings.overridden, {"use_batch": 0})
 SHAPES = [
     (count, nbytes)

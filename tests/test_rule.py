@@ -1,12 +1,9 @@
 """Which driver call is really made. A spy in front of the driver sees it, on a GPU too."""
 
-import os
-import subprocess
-
 import pytest
 
 from streamcopy import _system
-from support.basics import TESTS, run_script
+from support.basics import build_library, run_script
 
 SCRIPT = """
     import contextlib
@@ -33,12 +30,7 @@ PLANS = {
 
 @pytest.fixture(scope="module")
 def expect(tmp_path_factory):
-    spy = tmp_path_factory.mktemp("spy") / "spy.so"
-    compiler = os.environ.get("CXX", "c++")
-    source = TESTS / "support" / "spy.cpp"
-    subprocess.run(
-        [compiler, "-std=c++20", "-shared", "-fPIC", source, "-o", spy, "-ldl"], check=True
-    )
+    spy = build_library("spy", tmp_path_factory.mktemp("spy"))
 
     def check(call, nbytes, stream="created", capturing=False, **variables):
         code = SCRIPT.format(stream=stream, nbytes=nbytes, capturing=capturing)

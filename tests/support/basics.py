@@ -87,6 +87,16 @@ def on_thread(function, *arguments):
         return pool.submit(function, *arguments).result(120)
 
 
+def build_library(name, folder):
+    """Compile `support/<name>.cpp` into a shared library, and return its path."""
+    source, library = TESTS / "support" / f"{name}.cpp", folder / f"{name}.so"
+    compiler = os.environ.get("CXX", "c++")
+    subprocess.run(
+        [compiler, "-std=c++20", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True
+    )
+    return library
+
+
 def run(*command, **variables):
     """Run Python in a new process. A variable that is None is unset."""
     merged = {**os.environ, **variables}
