@@ -36,13 +36,21 @@ class Shuffle:
         make = pinned_copy if self.direction == "download" else self.ours.array
         return make(np.zeros_like(self.data))
 
-    def pointers(self, use_kernel=None):
-        dst, nbytes = self.new_dst(), self.data.shape[1]
+    def table(self, dst):
+        nbytes = self.data.shape[1]
         to, of = (
             each.ptr if hasattr(each, "ptr") else each.ctypes.data for each in (dst, self.src)
         )
-        table = (to + self.to * nbytes, of + self.of * nbytes, np.full(len(self.to), nbytes))
-        call = partial(sc.copy_pointers, *table, self.ours.stream, use_kernel=use_kernel)
+        return to + self.to * nbytes, of + self.of * nbytes, np.full(len(self.to), nbytes)
+
+    def default_route(self):
+        dst = self.new_dst()
+        return sc.explain_pointers(*self.table(dst), self.ours.stream).api
+
+    def pointers(self, use_kernel=None):
+        dst = self.new_dst()
+        call = partial(sc.copy_pointers, *self.table(dst), self.ours.stream, use_kernel=use_kernel)
+        call.source = self.src  # The table's addresses do not keep it alive.
         return self.ours.trial(call, self.expected, dst)
 
     def rows(self, place=lambda index: index):

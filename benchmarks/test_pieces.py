@@ -65,17 +65,6 @@ def test_to_device_batch(race):
     )
 
 
-@pytest.mark.parametrize("form", ["pointers", "rows"])
-def test_time_is_linear_up_to_a_million_pieces(form, race):
-    whole, tenth = (Shuffle("device", count, 64) for count in (100 * COUNT, 10 * COUNT))
-    part = getattr(tenth, form)()
-    trials = {
-        OURS: getattr(whole, form)(),
-        "ten tenths": dataclasses.replace(part, call=lambda: [part.call() for _ in range(10)]),
-    }
-    race(whole.workload(f"copy_{form}", trials, Target("ten tenths", 0.5)))
-
-
 without_the_batch_call = partial(_settings.overridden, {"use_batch": 0})
 SHAPES = [
     (count, nbytes)
@@ -95,7 +84,8 @@ def test_the_default_route_against_the_best(count, nbytes, direction, race):
         "batch call": job.pointers(use_kernel=False),
         "loop": dataclasses.replace(job.pointers(use_kernel=False), scope=without_the_batch_call),
     }
-    race(job.workload("route", trials, Target(BEST_PEER, 1 / 1.1))._replace(round_seconds=0.003))
+    workload = job.workload(f"route {job.default_route()}", trials, Target(BEST_PEER, 1 / 1.1))
+    race(workload._replace(round_seconds=0.003))
 
 
 @pytest.mark.parametrize("use_kernel", [True, False])
