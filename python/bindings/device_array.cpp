@@ -23,30 +23,6 @@ device_memory from_resource(std::size_t nbytes, const python_stream& stream, py:
   return memory;
 }
 
-/// Holds memory until a stream has passed what it has queued by now. A chore, since that has to
-/// wait while the stream captures.
-struct outlast_stream {
-  sc::owner memory;
-  py::object stream;
-  int device;
-  int failures{};
-
-  bool operator()() {
-    try {
-      const auto handle = to_stream(stream).handle;
-      return without_gil([&] { return sc::keep_alive_unless_capturing(handle, device, memory); });
-    } catch (const python_error&) {  // The stream was closed.
-      PyErr_Clear();
-      return true;
-    } catch (const std::exception&) {
-      if (++failures < 3) return false;
-      static auto* const leaked = new std::vector<sc::owner>;  // Safer than guessing.
-      leaked->push_back(memory);
-      return true;
-    }
-  }
-};
-
 }  // namespace
 
 device_memory allocate(std::size_t nbytes, const python_stream& stream, py::handle resource,
@@ -78,8 +54,9 @@ device_array::device_array(device_memory memory, array_type type, python_stream 
 
 device_array::~device_array() {
   if (!memory_.keeper || sc::forked_after_use()) return;
-  if (shared_ && home_.keeper) add_chore(outlast_stream{memory_.keeper, home_.keeper, device()});
-  if (shared_on_legacy_) add_chore(outlast_stream{memory_.keeper, py::none{}, device()});
+  const auto& stand_in = let_go_on_main_ ? main_program_thread() : sharer_;
+  if (sharer_ && home_.keeper) outlast_stream(memory_.keeper, home_.keeper, device(), stand_in);
+  if (shared_on_legacy_) outlast_stream(memory_.keeper, py::none{}, device(), stand_in);
   // Only the last reference frees, and only freeing to the pool calls the driver.
   if (memory_.keeper.use_count() == 1 && !memory_.allocated.immediate()) {
     without_gil([&] { memory_.keeper.reset(); });
@@ -97,7 +74,7 @@ device_array* device_array::from(py::handle object) noexcept {
 bool device_array::harmless_to_destroy(py::handle object) noexcept {
   const device_array* self = from(object);
   const auto survives = [](py::handle part) { return !part || part.ref_count() > 1; };
-  return self != nullptr && !native_type<device_array>::watched(object) &&
+  return self != nullptr && !native_type<device_array>::watched(object) && !self->sharer_ &&
          self->memory_.allocated.immediate() && survives(self->home_.keeper) &&
          survives(self->type_.dtype);
 }
@@ -123,12 +100,12 @@ void device_array::add_dependencies(const python_stream& user, follow what,
   if (what != follow::allocation) after.add(first_value_);
   if (what != follow::producer) return;
   after.add(home_use_);
-  if (const auto own = shared_ ? home() : std::nullopt) after.add(own->handle, device());
+  if (const auto own = sharer_ ? home() : std::nullopt) after.add(own->handle, device());
 }
 
 void device_array::record_use(const python_stream& user, const sc::transfer& point, bool writes) {
   if (point.captured()) {
-    shared_ = true;  // A graph may be launched at any time.
+    mark_shared();  // A graph may be launched at any time.
   } else if (writes && !is_home(user)) {
     foreign_write_ = point;
   } else if (user.handle == home_.handle) {
@@ -137,14 +114,17 @@ void device_array::record_use(const python_stream& user, const sc::transfer& poi
 }
 
 void device_array::record_first_value(const sc::transfer& point) {
-  shared_ = point.captured();
-  if (!shared_) first_value_ = point;
+  if (point.captured()) {
+    mark_shared();
+  } else {
+    first_value_ = point;
+  }
 }
 
 void device_array::share_with(const python_stream& consumer) {
   dependencies after;
   add_dependencies(consumer, follow::producer, after);
-  shared_ = true;
+  mark_shared();
   if (consumer.handle.is_legacy() && !home_.handle.is_legacy()) shared_on_legacy_ = true;
   without_gil([&, device = device()] { sc::order_after(consumer.handle, after.all(), device); });
 }

@@ -1,8 +1,10 @@
 #pragma once
 
+#include "dropped_memory.hpp"
 #include "dtypes.hpp"
 #include "streams.hpp"
 
+#include <atomic>
 #include <vector>
 
 namespace bindings {
@@ -70,7 +72,10 @@ class device_array {
   void record_first_value(const sc::transfer& point);
 
   /// Notes that other code has the address.
-  void mark_shared() noexcept { shared_ = true; }
+  void mark_shared() { sharer_ = this_program_thread(); }
+
+  /// Notes that a consumer lets go of it on this thread, which need not have the GIL.
+  void note_letting_go() noexcept { let_go_on_main_ = on_main_thread(); }
 
   /// Shares it with work on `consumer`, which is made to wait for the array's past.
   void share_with(const python_stream& consumer);
@@ -87,7 +92,8 @@ class device_array {
   sc::transfer home_use_;
   sc::transfer foreign_write_;
   sc::transfer first_value_;
-  bool shared_{};
+  std::shared_ptr<program_thread> sharer_;  // The last one; null while it is not shared.
+  std::atomic<bool> let_go_on_main_{false};
   bool shared_on_legacy_{};
 };
 

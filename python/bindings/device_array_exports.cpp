@@ -32,10 +32,11 @@ py::object export_tensor(py::handle object, dlpack::data_type dtype) {
     extents shape;
     extents strides;
     sc::owner array;  // A consumer may call the deleter on any thread, with or without the GIL.
+    device_array* self;
   };
-  const auto& self = array_class::self(object);
+  auto& self = array_class::self(object);
   const auto& shape = self.type().shape;
-  auto* made = new exported{{}, shape, extents(shape.size(), 1), owner_of(object)};
+  auto* made = new exported{{}, shape, extents(shape.size(), 1), owner_of(object), &self};
   for (std::size_t i = shape.size(); i > 1; --i) {
     made->strides[i - 2] = made->strides[i - 1] * shape[i - 1];
   }
@@ -47,7 +48,10 @@ py::object export_tensor(py::handle object, dlpack::data_type dtype) {
                              .shape = made->shape.data(),
                              .strides = made->strides.data()};
   made->managed.context = made;
-  made->managed.deleter = [](Managed* unused) { delete static_cast<exported*>(unused->context); };
+  made->managed.deleter = [](Managed* unused) {
+    const std::unique_ptr<exported> whole{static_cast<exported*>(unused->context)};
+    whole->self->note_letting_go();
+  };
   if constexpr (std::is_same_v<Managed, dlpack::versioned_tensor>) made->managed.abi = {1, 1};
   return checked(dlpack::to_capsule(&made->managed));
 }

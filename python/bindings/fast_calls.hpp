@@ -1,5 +1,6 @@
 #pragma once
 
+#include "dropped_memory.hpp"
 #include "python.hpp"
 
 #include <span>
@@ -43,6 +44,7 @@ struct fast_function<Function> {
       std::array<py::handle, sizeof...(Handles)> values{};
       declared->bind({arguments, static_cast<std::size_t>(count)}, keywords, values);
       ensure_started();
+      settle_dropped_memory();
       return std::apply(Function, values).release().ptr();
     } catch (...) {
       set_current_error();

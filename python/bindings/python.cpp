@@ -17,7 +17,7 @@ void take_gil(PyThreadState* state) {
 }
 
 void check_signals() {
-  if (saved_state == nullptr || PyThread_get_thread_ident() != main_thread) return;
+  if (saved_state == nullptr || !on_main_thread()) return;
   take_gil(saved_state);
   const bool interrupted = PyErr_CheckSignals() != 0;
   PyEval_SaveThread();
@@ -143,6 +143,8 @@ void ensure_started() {
   py::detail::npy_api::get();
   device_count = count;
 }
+
+bool on_main_thread() noexcept { return PyThread_get_thread_ident() == main_thread; }
 
 bool single_device() noexcept { return device_count == 1; }
 

@@ -125,6 +125,9 @@ void set_current_error() noexcept;
 /// Does the work of first use: the driver, the profile and the release thread.
 void ensure_started();
 
+/// Needs no GIL. False before first use.
+bool on_main_thread() noexcept;
+
 /// Whether there is one device only, so that a default stream's handle identifies it.
 bool single_device() noexcept;
 

@@ -10,6 +10,8 @@
 namespace bindings {
 namespace {
 
+thread_local bool is_release_thread = false;
+
 void clear_list(PyObject* list) {
   or_park([list] { return PyList_SetSlice(list, 0, PY_SSIZE_T_MAX, nullptr); });
 }
@@ -65,6 +67,7 @@ class release_queue {
   }
 
   void run() {
+    is_release_thread = true;
     while (without_gil([this] { return wait(); })) {
       try {
         const sc::relaxed_capture relaxed;  // A finalizer may call CUDA.
@@ -177,6 +180,8 @@ sc::owner owner_of(py::handle object) {
 void sweep_releases(harmless_test harmless) { queue().sweep(harmless); }
 
 void add_chore(std::function<bool()> chore) { queue().add(std::move(chore)); }
+
+bool on_release_thread() noexcept { return is_release_thread; }
 
 std::size_t releases_pending() noexcept { return queue().pending(); }
 

@@ -37,6 +37,8 @@ void sweep_releases(harmless_test harmless);
 /// Runs `chore` on the release thread, with the GIL, again and again until it returns true.
 void add_chore(std::function<bool()> chore);
 
+[[nodiscard]] bool on_release_thread() noexcept;
+
 /// Bundles and chores that the release thread has yet to finish.
 [[nodiscard]] std::size_t releases_pending() noexcept;
 

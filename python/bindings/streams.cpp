@@ -1,5 +1,6 @@
 #include "streams.hpp"
 
+#include "dropped_memory.hpp"
 #include "native_type.hpp"
 
 #include <sys/mman.h>
@@ -66,6 +67,7 @@ PyObject* construct(PyTypeObject*, PyObject* arguments, PyObject* keywords) {
 
 void synchronize(py::handle object) {
   const auto& self = stream_type::self(object);
+  settle_dropped_memory();
   std::vector<bundle> earlier;
   if (self.exports) earlier.assign(self.exports->begin(), self.exports->end());
   without_gil([&] { sc::synchronize(*self.stream); });

@@ -1,3 +1,4 @@
+#include "dropped_memory.hpp"
 #include "module.hpp"
 #include "streams.hpp"
 
@@ -106,14 +107,17 @@ void bind_system(py::module_& module) {
   module.def("start", ensure_started);
   module.def("forked_after_use", sc::forked_after_use);
   module.def("stats", [] {
+    settle_dropped_memory();
     const auto now = sc::stats();  // First, since a release moves from its count to ours.
-    return py::make_tuple(now.pending + releases_pending(), now.staging_bytes, now.staging_in_use,
-                          now.pinned_bytes, now.device_in_use, now.events, now.threads);
+    const std::size_t pending = now.pending + releases_pending() + dropped_memory_pending();
+    return py::make_tuple(pending, now.staging_bytes, now.staging_in_use, now.pinned_bytes,
+                          now.device_in_use, now.events, now.threads);
   });
   module.def(
       "trim",
       [] {
         ensure_started();
+        settle_dropped_memory();
         return without_gil(sc::trim);
       },
       "Return unused memory to the driver, which waits for running GPU work.\n\n"

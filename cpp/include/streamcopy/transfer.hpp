@@ -64,8 +64,8 @@ class STREAMCOPY_API transfer {
 /// the graph holds it instead.
 STREAMCOPY_API transfer keep_alive(stream_ref stream, owner held);
 
-/// Like `keep_alive`, for a stream that another thread may start to capture at any moment. It
-/// leaves captures alone and returns false, holding nothing, if it meets one.
+/// Like `keep_alive`, but leaves captures alone: it returns false, holding nothing, if it meets
+/// one. As with any work, no other thread may begin or end a capture on the stream meanwhile.
 [[nodiscard]] STREAMCOPY_API bool keep_alive_unless_capturing(stream_ref stream, int device,
                                                               owner held);
 
