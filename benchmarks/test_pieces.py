@@ -68,7 +68,7 @@ def test_to_device_batch(race):
 without_the_batch_call = partial(_settings.overridden, {"use_batch": 0})
 SHAPES = [
     (count, nbytes)
-    for count in ((1, 16) if SIMULATED else (1, 2, 4, 16, 128, 1000, 10_000, 100_000))
+    for count in ((1, 16) if SIMULATED else (1, 2, 3, 4, 8, 16, 128, 1000, 10_000, 100_000))
     for nbytes in (64, 4 * KIB, 32 * KIB, 256 * KIB, 2 * MIB, 16 * MIB)
     if count * nbytes <= (MIB if SIMULATED else 256 * MIB)
 ]

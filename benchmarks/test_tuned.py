@@ -33,6 +33,8 @@ def test_three_tuning_runs(tunings, note):
         f"tune: three runs {'agree' if agree else 'DISAGREE'}; the slowest took "
         f"{max(seconds for _, seconds in tunings):.0f} s (target: 60). {tunings[0][0]!r}"
     )
+    for result, _ in tunings:
+        note(f"tune chose {result.settings}")
 
 
 @pytest.fixture
@@ -57,7 +59,7 @@ def test_the_headline_table(workload, both_ways, race):
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("count", [1, 4, 8])
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 8])
 def test_batches_near_the_crossovers(count, direction, both_ways, race):
     job = Shuffle(direction, count, 4096)
     race(job.workload("tuned", both_ways(job.pointers()), TARGET))

@@ -124,6 +124,29 @@ def test_the_table_may_be_reused_at_once(use_kernel, stream):
     job.dst.check()
 
 
+@pytest.mark.parametrize(
+    ("most", "nbytes", "fewest"),
+    [
+        (None, 64, 3),
+        (None, 16 << 10, 3),
+        (None, 64 << 10, 12),
+        (None, 256 << 10, 48),
+        ("4MiB", 64 << 10, 12),
+        ("4MiB", 512 << 10, 48),
+    ],
+)
+def test_larger_uploads_need_more_pieces_to_take_the_kernel(most, nbytes, fewest, stream):
+    sc.configure(upload_kernel_max_size=most)
+    device, host = sc.device_empty((fewest, nbytes)), sc.pinned_empty((fewest, nbytes))
+
+    def takes_the_kernel(count):
+        rows = np.arange(count)
+        plan = sc.explain_rows(device, host, stream, dst_index=rows, src_index=rows[::-1])
+        return plan.api == "kernel"
+
+    assert (takes_the_kernel(fewest - 1), takes_the_kernel(fewest)) == (False, True)
+
+
 def test_a_million_pieces_work(stream):
     job = Scatter(1_000_000, 8, stream)
     sc.copy_pointers(*job.table)

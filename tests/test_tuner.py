@@ -67,6 +67,15 @@ def test_a_setting_must_clearly_win_and_lose_nowhere(second, third, chosen):
     assert analysis.choose_candidate(np.array([[[100.0, 100], second, third]] * 5)) == chosen
 
 
+@pytest.mark.parametrize(
+    ("batch_us", "last_without"),
+    [([9.6, 12, 14, 15, 20], 1), ([9.6, 9.6, 9.6, 15, 20], 3), ([4, 5, 6, 8, 20], 4)],
+)
+def test_a_crossover_does_not_move_into_a_tie(batch_us, last_without):
+    batch, kernel = np.tile(batch_us, (9, 1)), np.full((9, 5), 9.3)
+    assert analysis.nearest_cut([1, 2, 3, 4, 8], batch, kernel, 3) == last_without
+
+
 def test_a_planted_count_crossover_is_found_whatever_a_change_of_route_costs(monkeypatch):
     clock = SimpleNamespace(ns=0, kernel=None)
 

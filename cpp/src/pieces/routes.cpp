@@ -25,6 +25,12 @@ struct piece_route {
   void (*queue)(guard&, const direct_batch&);
 };
 
+/// A copy engine hides its cost a piece behind larger pieces' time on the link, so the kernel needs
+/// this many times more of them to win.
+constexpr std::size_t handicap(std::size_t mean_bytes) noexcept {
+  return std::clamp<std::size_t>(mean_bytes / (16 * kib), 1, 16);
+}
+
 const char* kernel_declines(const request& asked) {
   const auto& batch = asked.batch;
   if (asked.wish == kernel_use::never) return "the kernel is switched off";
@@ -39,9 +45,8 @@ const char* kernel_declines(const request& asked) {
   const std::size_t mean_bytes = batch.total_bytes() / count;
   const std::size_t most_bytes = configured(limits.second);
   if (mean_bytes > most_bytes) return "the pieces are large enough for the copy engines";
-  // A copy engine hides its cost a piece behind larger pieces, so it takes more of those to win.
-  const std::size_t handicap = std::max<std::size_t>(mean_bytes / divide_up(most_bytes, 16), 1);
-  if (count / handicap < configured(limits.first)) {
+  const bool host_traffic = batch.from_host() || batch.to_host();
+  if (count / (host_traffic ? handicap(mean_bytes) : 1) < configured(limits.first)) {
     return "there are too few pieces for the kernel to pay";
   }
   return why_no_kernel(asked.stream, load_when::idle);

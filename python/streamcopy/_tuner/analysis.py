@@ -89,6 +89,13 @@ def choose_cut(points: Sequence[int], below: Times, above: Times, default: int) 
     return cuts[int(np.lexsort((overall, proven))[0])]
 
 
+def nearest_cut(points: Sequence[int], below: Times, above: Times, default: int) -> int:
+    """Like `choose_cut`, but no further from the default than clear differences call for."""
+    cuts = sorted([default, 0, *points], key=lambda cut: abs(cut - default))
+    proven = _regrets(points, cuts, below, above, _confirmed(_winners(below, above)))
+    return cuts[int(proven.argmin())]
+
+
 def _interval(points: list[int], below: Times, above: Times, chosen: int) -> tuple[int, int]:
     cuts = [0, *points]
     everywhere = np.ones(below.shape[1:], bool)

@@ -75,13 +75,15 @@ def _tune_crossovers(
     if len(counts) > 1:
         name = f"{direction}_kernel_min_pieces"
         times = _time_routes(buffers, direction, [(count, 4096) for count in counts], rounds)
-        last_without = analysis.choose_cut(counts, times[..., 0], times[..., 1], defaults[name] - 1)
+        last_without = analysis.nearest_cut(
+            counts, times[..., 0], times[..., 1], defaults[name] - 1
+        )
         tuned[name] = last_without + 1
     sizes = [1 << power for power in range(12, 23) if 64 << power <= buffers.nbytes]
     if len(sizes) > 1:
         name = f"{direction}_kernel_max_size"
         times = _time_routes(buffers, direction, [(64, nbytes) for nbytes in sizes], rounds)
-        tuned[name] = analysis.choose_cut(sizes, times[..., 1], times[..., 0], defaults[name])
+        tuned[name] = analysis.nearest_cut(sizes, times[..., 1], times[..., 0], defaults[name])
     return tuned
 
 
