@@ -19,6 +19,7 @@ from support.basics import (
     let_releases_run,
     on_thread,
     pinned_filled,
+    release_thread_blocked,
     run_script,
     values_in,
 )
@@ -90,6 +91,32 @@ def test_another_sharer_marks_the_stream_at_its_next_call(call, watched, worker,
     worker(call)
     assert watched.askers == [worker(threading.get_ident)]
     eventually(lambda: sc.stats().device_in_use <= before)
+
+
+def test_a_finalizer_that_calls_us_marks_no_stream(watched, stream):
+    arrays, finalized = [shared_on(watched)], threading.Event()
+
+    class Finalizer:
+        def __del__(self):
+            arrays.clear()
+            sc.stats()
+            finalized.set()
+
+    with stall(stream):
+        sc.keep_alive(stream, Finalizer())
+    assert finalized.wait(20)
+    eventually(lambda: watched.askers)
+    assert watched.askers == [threading.get_ident()]
+
+
+def test_other_threads_calls_do_not_mark_the_stream(watched, other, worker):
+    with release_thread_blocked(other):
+        with stall(watched.stream):
+            sc.keep_alive(watched.stream, shared_on(watched))
+        for _ in range(40):
+            worker(drain, watched.stream)
+    eventually(lambda: watched.askers)
+    assert watched.askers == [threading.get_ident()]
 
 
 def test_memory_does_not_wait_for_a_thread_that_has_ended(watched, settled):

@@ -2,7 +2,6 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ from support.basics import (
     pageable_filled,
     pinned_filled,
     random_bytes,
+    release_thread_blocked,
     values_in,
 )
 
@@ -114,24 +114,6 @@ def test_a_finalizer_may_call_streamcopy(stream):
         sc.keep_alive(stream, Copier())
     eventually(lambda: len(seen) == 20)
     assert seen == [{7}] * 20
-
-
-@contextmanager
-def release_thread_blocked(stream):
-    entered, go_on = threading.Event(), threading.Event()
-
-    class Blocker:
-        def __del__(self):
-            entered.set()
-            go_on.wait(60)
-
-    with stall(stream):  # So that the call itself does not find it finished.
-        sc.keep_alive(stream, Blocker())
-    assert entered.wait(20)
-    try:
-        yield
-    finally:
-        go_on.set()
 
 
 def test_a_blocked_finalizer_holds_up_no_staging_memory(stream):

@@ -3,14 +3,17 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 import streamcopy as sc
+from streamcopy.testing import stall
 
 KIB, MIB = 1 << 10, 1 << 20
 TESTS = Path(__file__).resolve().parents[1]
@@ -80,6 +83,24 @@ def _watch_a_token(stream):
 def _probe_streams():
     """Several, since on a GPU one of them may share a hardware queue with a stalled stream."""
     return [sc.Stream() for _ in range(3)]
+
+
+@contextmanager
+def release_thread_blocked(stream):
+    entered, go_on = threading.Event(), threading.Event()
+
+    class Blocker:
+        def __del__(self):
+            entered.set()
+            go_on.wait(60)
+
+    with stall(stream):  # So that the call itself does not find it finished.
+        sc.keep_alive(stream, Blocker())
+    assert entered.wait(20)
+    try:
+        yield
+    finally:
+        go_on.set()
 
 
 def on_thread(function, *arguments):
