@@ -127,12 +127,12 @@ def test_the_table_may_be_reused_at_once(use_kernel, stream):
 @pytest.mark.parametrize(
     ("most", "nbytes", "fewest"),
     [
-        (None, 64, 3),
-        (None, 16 << 10, 3),
-        (None, 64 << 10, 12),
-        (None, 256 << 10, 48),
-        ("4MiB", 64 << 10, 12),
-        ("4MiB", 512 << 10, 48),
+        (None, 64, 4),
+        (None, 16 << 10, 4),
+        (None, 64 << 10, 16),
+        (None, 256 << 10, 64),
+        ("4MiB", 64 << 10, 16),
+        ("4MiB", 512 << 10, 64),
     ],
 )
 def test_larger_uploads_need_more_pieces_to_take_the_kernel(most, nbytes, fewest, stream):

@@ -2,6 +2,7 @@
 
 #include "driver/pointers.hpp"
 #include "lifetime/guard.hpp"
+#include "support/reserve.hpp"
 
 #include <streamcopy/batch.hpp>
 
@@ -21,7 +22,7 @@ class direct_batch {
  public:
   explicit direct_batch(int device) : device_{device} {}
 
-  void reserve(std::size_t count) { pieces_.reserve(count); }
+  void reserve(std::size_t count) { reserve_table(pieces_, count); }
 
   [[nodiscard]] bool same_memory_as_last(const located_piece& next) const noexcept {
     return !pieces_.empty() && pieces_.back().dst == next.dst && pieces_.back().src == next.src;

@@ -38,7 +38,7 @@ constexpr auto definitions = std::to_array<definition>({
     {"staging_threads", unit::count, 12, 1, 256},
     {"chunk_size", unit::bytes, 4 * mib, 64 * kib, 4 * mib},
     {"inline_size", unit::bytes, 96 * kib, 0, 4 * mib},
-    {"upload_kernel_min_pieces", unit::count, 3, 1, unbounded},
+    {"upload_kernel_min_pieces", unit::count, 4, 1, unbounded},
     {"upload_kernel_max_size", unit::bytes, 256 * kib, 0, unbounded},
     {"download_kernel_min_pieces", unit::count, 4, 1, unbounded},
     {"download_kernel_max_size", unit::bytes, 256 * kib, 0, unbounded},
