@@ -1,4 +1,4 @@
-"""Mixed copies on several threads. Fails on a wrong byte, or if memory or events keep growing."""
+"""Copies and exports on several threads. Fails on a wrong byte, or if memory keeps growing."""
 
 import argparse
 import os
@@ -17,13 +17,15 @@ from streamcopy._bench.method import random_bytes
 
 PHASES = 10
 COPIES_A_TRIP = 3
-DATA = random_bytes(8 << 20)
+DATA = random_bytes(40 << 20)
+peaks = {"device_in_use": 0, "device_reserved": 0}
 
 
 def trips(count: int, stream: sc.Stream, seed: int) -> None:
-    choose = random.Random(seed)
+    choose, consumer = random.Random(seed), sc.Stream()
+    largest = choose.choice([1 << 20, 4 << 20, 32 << 20])
     for _ in range(count):
-        nbytes = choose.randrange(1, 4 << 20 if choose.random() < 0.002 else 16 << 10)
+        nbytes = choose.randrange(1, largest if choose.random() < 0.002 else 16 << 10)
         expected = DATA[choose.randrange(4 << 20) :][:nbytes]
         pinned, read = choose.random() < 0.5, choose.choice(["auto", "now"])
         source = pinned_copy(expected) if pinned else expected.copy()
@@ -36,7 +38,16 @@ def trips(count: int, stream: sc.Stream, seed: int) -> None:
         del source
         device = sc.to_device(device, stream)
         result = sc.pinned_empty(nbytes) if choose.random() < 0.5 else np.empty_like(expected)
-        sc.copy(result, device, stream).wait(60)
+        if nbytes > 16 << 10:
+            now = sc.stats()
+            peaks.update({name: max(peak, getattr(now, name)) for name, peak in peaks.items()})
+        if choose.random() < 0.3:  # As another library would take it, read it and forget it.
+            taken = device.__dlpack__(stream=consumer.handle)
+            sc.memcpy_async(result.ctypes.data, device.ptr, nbytes, consumer)
+            del device, taken
+            consumer.synchronize()
+        else:
+            sc.copy(result, device, stream).wait(60)
         if not np.array_equal(result, expected):
             sys.exit(f"wrong bytes in a copy of {nbytes} ({pinned=}, {read=})")
 
@@ -66,12 +77,20 @@ def main() -> None:
             print(history[-1], flush=True)
 
     # Pools grow to the worst moment so far, so they get some room beyond the warm-up's.
-    room = {"events": 200, "staging_bytes": 32 << 20, "pinned_bytes": 32 << 20}
-    room |= {"resident_bytes": 128 << 20, "pending": 0, "staging_in_use": 0, "device_in_use": 0}
+    pinned = sc.settings()["pinned_cache"].value
+    room = {"events": 200, "staging_bytes": 128 << 20, "pinned_bytes": pinned}
+    room |= {
+        "resident_bytes": pinned + (256 << 20),
+        "pending": 0,
+        "staging_in_use": 0,
+        "device_in_use": 0,
+    }
     warm, last = history[PHASES // 3], history[-1]
     if grown := [name for name, extra in room.items() if last[name] > warm[name] + extra]:
         sys.exit(f"still growing after the warm-up: {', '.join(grown)}")
     print(f"{count * PHASES * COPIES_A_TRIP * len(streams)} copies, no wrong byte, no growth")
+    used, reserved = (each >> 20 for each in peaks.values())
+    print(f"device memory peaked at {reserved} MiB reserved, for {used} MiB in use")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Compile cpp/kernels/kernels.cu to kernels.ptx; with --check, only compare.
+"""Compile cpp/src/kernels/kernels.cu to kernels.ptx; with --check, only compare.
 
 It uses NVRTC 12.8 (`pip install nvidia-cuda-nvrtc-cu12==12.8.93`), whose PTX loads on every
 driver that has the batch call.
@@ -9,7 +9,7 @@ import importlib.metadata
 import sys
 from pathlib import Path
 
-KERNELS = Path(__file__).resolve().parents[1] / "cpp" / "kernels"
+KERNELS = Path(__file__).resolve().parents[1] / "cpp" / "src" / "kernels"
 OPTIONS = [b"--gpu-architecture=compute_70", b"--std=c++17"]
 
 

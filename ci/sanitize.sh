@@ -1,12 +1,30 @@
 #!/usr/bin/env bash
-# The C++ tests on the simulator, under ThreadSanitizer and under AddressSanitizer with UBSan.
+# The C++ tests, and the Python tests that work the bindings hardest, on the simulator: under
+# ThreadSanitizer, and under AddressSanitizer with UBSan.
 source "$(dirname "$0")/common.sh"
 install_build_tools
+install_listed "['project']['dependencies']" "['project']['optional-dependencies']['test']"
 export STREAMCOPY_DRIVER=sim
 
 # GCC 12's sanitizers crash at start-up on kernels that randomise many address bits.
 fixed_addresses=(setarch "$(uname -m)" -R)
 "${fixed_addresses[@]}" true 2>/dev/null || fixed_addresses=()
 
-cpp_tests tsan "-O1 -g1 -fsanitize=thread" "${fixed_addresses[@]}"
-cpp_tests asan "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" "${fixed_addresses[@]}"
+# $1 names the sanitizer's runtime and the build, and $2 has the compiler flags.
+check() {
+  build_with "$1" "$2" -DSTREAMCOPY_PYTHON=ON -Dpybind11_DIR="$(python -m pybind11 --cmakedir)"
+  "${fixed_addresses[@]}" "build/$1/cpp/streamcopy_tests" --gtest_brief=1
+
+  local site="$PWD/build/$1/site" compiler=${CXX:-c++}
+  rm -rf "$site" && mkdir "$site" && cp -r python/streamcopy "$site"
+  cmake --install "build/$1" --prefix "$site/streamcopy" >/dev/null
+  "${fixed_addresses[@]}" env PYTHONPATH="$site" PYTHONMALLOC=malloc STREAMCOPY_TEST_EXAMPLES=20 \
+    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 \
+    TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1 \
+    LD_PRELOAD="$("$compiler" -print-file-name="lib$1.so") $("$compiler" -print-file-name=libstdc++.so)" \
+    python -m pytest -q --capture=sys -k "not 300_000 and not pandas and not arrow" \
+    tests/test_{await,bad_input,dropped_memory,hand_over,inputs,lifetime,model,ordering,protocols,threads}.py
+}
+
+check tsan "-O1 -g1 -fsanitize=thread"
+check asan "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"

@@ -7,7 +7,8 @@ pip install -q ".[test]"
 has_gpu || export STREAMCOPY_DRIVER=sim
 
 if echo '#include <gtest/gtest.h>' | "${CXX:-c++}" -std=c++20 -E -x c++ - >/dev/null 2>&1; then
-  cpp_tests tests "-O1"
+  build_with tests "-O1"
+  build/tests/cpp/streamcopy_tests --gtest_brief=1
 else
   echo "Skipped the C++ tests: GoogleTest is not installed (on Debian, libgtest-dev)."
 fi

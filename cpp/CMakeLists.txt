@@ -2,13 +2,13 @@ include(cmake/find_cuda_headers.cmake)
 find_package(Threads REQUIRED)
 
 # The PTX as a string literal.
-set(ptx_file "${CMAKE_CURRENT_SOURCE_DIR}/kernels/kernels.ptx")
+set(ptx_file "${CMAKE_CURRENT_SOURCE_DIR}/src/kernels/kernels.ptx")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${ptx_file}")
 file(READ "${ptx_file}" ptx)
 file(CONFIGURE OUTPUT generated/kernels.ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"\n" @ONLY)
 
 add_library(streamcopy_internals INTERFACE)
-target_include_directories(streamcopy_internals INTERFACE include src kernels
+target_include_directories(streamcopy_internals INTERFACE include src
                            "${CMAKE_CURRENT_BINARY_DIR}/generated")
 target_include_directories(streamcopy_internals SYSTEM INTERFACE "${STREAMCOPY_CUDA_INCLUDE}")
 if(STREAMCOPY_NVTX_INCLUDE)
@@ -19,6 +19,7 @@ target_link_libraries(streamcopy_internals INTERFACE Threads::Threads ${CMAKE_DL
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(streamcopy_objects OBJECT ${core_sources})
+unite_by_folder(streamcopy_objects ${core_sources})
 target_link_libraries(streamcopy_objects PUBLIC streamcopy_internals)
 
 add_library(streamcopy SHARED $<TARGET_OBJECTS:streamcopy_objects>)
@@ -30,6 +31,7 @@ target_include_directories(streamcopy PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_S
 
 file(GLOB sim_sources CONFIGURE_DEPENDS sim/*.cpp)
 add_library(streamcopy_sim MODULE ${sim_sources} src/support/waiting.cpp)
+unite_by_folder(streamcopy_sim ${sim_sources})
 target_link_libraries(streamcopy_sim PRIVATE streamcopy_internals)
 # The kernels read bytes as wider words.
 target_compile_options(streamcopy_sim PRIVATE -fno-strict-aliasing)
@@ -53,6 +55,7 @@ if(STREAMCOPY_TESTS)
   find_package(GTest REQUIRED)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/*.cpp)
   add_executable(streamcopy_tests ${test_sources})
+  set_target_properties(streamcopy_tests PROPERTIES UNITY_BUILD OFF)
   target_link_libraries(streamcopy_tests PRIVATE streamcopy_objects GTest::gtest_main)
   add_dependencies(streamcopy_tests streamcopy_sim)
 endif()

@@ -23,12 +23,8 @@ def prefetch(batches: Iterable[torch.Tensor]) -> Iterator[sc.DeviceArray]:
 
 
 def as_tensors(arrays: Iterable[sc.DeviceArray]) -> Iterator[torch.Tensor]:
-    for array in arrays:
-        try:
-            yield torch.from_dlpack(array)  # The current stream waits for this upload alone.
-        finally:
-            # The step that used the tensor is queued by now. Hold the memory until it has run.
-            sc.keep_alive(torch.cuda.current_stream(), array)
+    # The current stream waits for that upload alone, and the memory waits for the current stream.
+    return map(torch.from_dlpack, arrays)
 
 
 def main() -> None:

@@ -47,7 +47,12 @@ CASES = [
         TypeError,
         "dict",
     ),
-    (lambda d, h, s: sc.copy(d, [0] * 64, s), TypeError, "src is a list; pass an object with"),
+    (lambda d, h, s: sc.copy([0] * 64, d, s), TypeError, "dst is a list; pass an object with"),
+    (lambda d, h, s: sc.to_device([[1], [2, 3]], s), ValueError, "src is ragged"),
+    (lambda d, h, s: sc.to_device([1, None], s), ValueError, "src has missing values"),
+    (lambda d, h, s: sc.to_device([d], s), TypeError, "src is a list that NumPy cannot convert"),
+    (lambda d, h, s: sc.to_device(h, s, mr=3), TypeError, "mr is a int"),
+    (lambda d, h, s: sc.copy_rows(d, h, s, src_index=[1, None]), TypeError, r"\[1\] is missing"),
     (lambda d, h, s: sc.copy(None, h, s), TypeError, "dst is a NoneType"),
     (lambda d, h, s: sc.to_device("text", s), TypeError, "src is a str"),
     (lambda d, h, s: sc.copy(d, h, "stream"), TypeError, "stream is a str"),
@@ -88,7 +93,7 @@ CASES = [
     (lambda d, h, s: sc.copy_batch([d, h], [U32, d], s), ValueError, r"srcs\[1\] overlaps dsts\[0"),
     (lambda d, h, s: sc.copy_batch([d, b""], [h, b""], s), ValueError, r"dsts\[1\] is read-only"),
     (lambda d, h, s: sc.copy_batch([d], [h], s, use_kernel=1), TypeError, "use_kernel"),
-    (lambda d, h, s: sc.to_device_batch([h, 3], s), TypeError, r"srcs\[1\] is a int"),
+    (lambda d, h, s: sc.to_device_batch([h, {}], s), TypeError, r"srcs\[1\] is a dict"),
     (lambda d, h, s: sc.copy_pointers([d.ptr], [1, 2], 8, s), ValueError, "src_ptrs has 2"),
     (
         lambda d, h, s: sc.copy_pointers([d.ptr], [0], [8], s),
@@ -126,14 +131,6 @@ def test_bad_input_raises_and_changes_nothing(call, error, text, stream):
             call(device, host, stream)
         assert sys.getrefcount(host) == references
     assert (values_in(device), set(host.tolist())) == ({1}, {2})
-
-
-def test_a_view_of_some_fields_is_refused_as_a_destination(stream):
-    records = np.ones(4, [("x", "u1"), ("y", "u1"), ("z", "u1")])
-    with pytest.raises(ValueError, match="one field at a time"):
-        sc.copy(records[["x", "z"]], bytes(12), stream)
-    sc.copy(records["z"], bytes(4), stream)
-    assert records.tolist() == [(1, 1, 0)] * 4
 
 
 def test_a_range_that_runs_off_device_memory_is_refused(stream):

@@ -23,13 +23,14 @@ from support.basics import (
     run_script,
     values_in,
 )
+from support.consumers import Closable
 
 
 class Watched:
     """A stream that notes the threads that ask for its handle, and raises what it is told to."""
 
     def __init__(self):
-        self.stream, self.askers, self.errors = sc.Stream(), [], []
+        self.stream, self.askers, self.errors = Closable(), [], []
 
     def __cuda_stream__(self):
         self.askers.append(threading.get_ident())
@@ -57,10 +58,10 @@ def shared_on(watched):
 
 
 def leave_to_the_release_thread(watched):
-    """Return a watch on a shared array that only a pending transfer holds."""
+    """Return a watch on a shared array in a list that only a pending transfer holds."""
     array = shared_on(watched)
     with stall(watched.stream):
-        sc.keep_alive(watched.stream, array)
+        sc.keep_alive(watched.stream, [array])
         watch = weakref.ref(array)
         del array
     return watch
@@ -112,7 +113,7 @@ def test_a_finalizer_that_calls_us_marks_no_stream(watched, stream):
 def test_other_threads_calls_do_not_mark_the_stream(watched, other, worker):
     with release_thread_blocked(other):
         with stall(watched.stream):
-            sc.keep_alive(watched.stream, shared_on(watched))
+            sc.keep_alive(watched.stream, [shared_on(watched)])
         for _ in range(40):
             worker(drain, watched.stream)
     eventually(lambda: watched.askers)
@@ -160,13 +161,6 @@ def test_a_signal_handlers_error_frees_nothing_early(error, watched, other):
     drain(watched.stream)
     assert [values_in(each) for each in reusers] == [{9}] * 8
     assert escaped == ([KeyboardInterrupt] if error is KeyboardInterrupt else [])
-
-
-def test_memory_comes_back_when_its_stream_was_closed(watched, settled):
-    before, array = sc.stats().device_in_use, shared_on(watched)
-    watched.errors += [RuntimeError("closed")] * 100
-    del array
-    eventually(lambda: sc.stats().device_in_use <= before)
 
 
 @pytest.mark.gpu

@@ -209,15 +209,16 @@ def test_full_device_memory_is_a_memory_error_until_some_is_dropped(stream, sett
         assert sc.to_host(sc.to_device(pageable_filled(8 * MIB, 3), stream)).min() == 3
 
 
-def test_a_sticky_error_reaches_wait_and_frees_the_operands():
-    code = """
+@pytest.mark.parametrize("error", [226, 700, 721, 810])
+def test_a_sticky_error_reaches_wait_and_frees_the_operands(error):
+    code = f"""
         import asyncio
         stream, source, flag = sc.Stream(), pinned_filled(64, 7), pinned_filled(4, 0).view("u4")
         watch = weakref.ref(source)
         sc.batch_mem_op([sc.WaitValue(flag, 1)], stream)
         transfer = sc.copy(sc.device_empty(64, stream=stream), source, stream)
         del source
-        simulator.knob("sticky_error", 700)
+        simulator.knob("sticky_error", {error})
         eventually(lambda: watch() is None and sc.stats().pending == 0)
         async def awaiting():
             await transfer
@@ -225,6 +226,6 @@ def test_a_sticky_error_reaches_wait_and_frees_the_operands():
             try:
                 call()
             except sc.CudaError as error:
-                print(error.name)
+                print(error.code)
     """
-    assert run_script(code).split() == ["CUDA_ERROR_ILLEGAL_ADDRESS"] * 3
+    assert run_script(code).split() == [str(error)] * 3

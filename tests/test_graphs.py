@@ -44,7 +44,7 @@ def test_a_captured_source_is_read_when_promised(read, arrives, make, nbytes, mo
 def test_the_executable_owns_the_operands(stream):
     source, middle, token = pinned_filled(64, 7), sc.device_empty(64, stream=stream), Token()
     result = pinned_filled(64, 0)
-    watches = [weakref.ref(each) for each in (source, middle, token)]
+    watches = [weakref.ref(each) for each in (source, token)]
     with capture(stream) as graph:  # It destroys the graph, and keeps the executable.
         sc.copy(middle, source, stream)
         sc.copy(result, middle, stream)
@@ -54,9 +54,9 @@ def test_the_executable_owns_the_operands(stream):
         let_releases_run()
         assert all(watch() is not None for watch in watches)
         result[:] = 0
+        reuser = device_filled(64, 9, stream)
         graph.launch(stream)
-        drain(stream)
-        assert result.tolist() == [7] * 64
+        assert (values_in(reuser), result.tolist()) == ({9}, [7] * 64)
     graph.close()
     eventually(lambda: all(watch() is None for watch in watches))
     with pytest.raises(ValueError, match="closed"):
@@ -208,3 +208,14 @@ def test_another_threads_global_capture_survives_all_that_we_do():
         on_thread(use_everything)
         driver.call("cuStreamEndCapture", theirs, byref(graph))
     """)
+
+
+def test_a_range_whose_tail_alone_is_registered_can_be_captured(stream):
+    whole = np.full(4 * 4096, 7, np.uint8)
+    pages = whole[-whole.ctypes.data % 4096 :][: 2 * 4096]
+    with driver.registered(pages[4096:]):
+        with capture(stream) as graph:
+            device = sc.to_device(pages, stream)
+        graph.launch()
+        assert values_in(device) == {7}
+        graph.close()

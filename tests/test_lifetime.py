@@ -1,7 +1,8 @@
 """Promises 1 and 2: nothing dies early, and nothing lingers."""
 
 import mmap
-import statistics
+import sys
+import threading
 import time
 import weakref
 
@@ -18,9 +19,10 @@ from support.basics import (
     eventually,
     let_releases_run,
     pinned_filled,
+    release_thread_blocked,
     values_in,
 )
-from support.memory import Foreign
+from support.memory import DLPackOnly, Foreign
 
 
 def test_upload_survives_a_dropped_source(any_stream):
@@ -55,16 +57,18 @@ CALLS = {
 
 @pytest.mark.parametrize("keep_transfer", [False, True])
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_both_operands_are_held_and_then_let_go(call, keep_transfer, stream):
+def test_both_operands_are_held_and_then_let_go(call, keep_transfer, stream, settled):
+    before = sc.stats().device_in_use
     dst, src = sc.device_empty(64, stream=stream), pinned_filled(64, value=7)
-    watches = [weakref.ref(dst), weakref.ref(src)]
+    watch = weakref.ref(src)
     with stall(stream):
         kept = [call(dst, src, stream)][:keep_transfer]
         del dst, src
         let_releases_run()
-        assert all(watch() is not None for watch in watches)
+        assert watch() is not None
+        assert sc.stats().device_in_use == before + 256
         assert sc.stats().pending >= 1
-    eventually(lambda: all(watch() is None for watch in watches))
+    eventually(lambda: watch() is None and sc.stats().device_in_use == before)
     assert all(transfer.done() for transfer in kept)
 
 
@@ -78,7 +82,7 @@ def test_a_busy_loop_lets_go_of_nothing_that_is_pending(stream):
 
 def test_release_needs_no_further_call_and_takes_under_100_ms(stream):
     delays = []
-    for _ in range(9):  # The median, since a busy machine can delay any one thread.
+    for _ in range(9):
         token = Token()
         watch = weakref.ref(token)
         with stall(stream):
@@ -89,19 +93,72 @@ def test_release_needs_no_further_call_and_takes_under_100_ms(stream):
         while watch() is not None and time.monotonic() < start + 5:
             time.sleep(0.001)
         delays.append(time.monotonic() - start)
-    assert statistics.median(delays) < 0.1
+    assert max(delays) < 0.1
 
 
-@pytest.mark.parametrize("call", [sc.to_device, lambda data, stream: sc.keep_alive(stream, data)])
-def test_a_buffer_export_is_held_until_the_stream_has_passed(call, stream):
+def test_a_buffer_export_is_held_until_the_stream_has_passed(stream):
     data = bytearray(64)
     with stall(stream):
-        call(data, stream)
+        sc.keep_alive(stream, data)
         let_releases_run()
         with pytest.raises(BufferError):
             data.clear()
     stream.synchronize()
     data.clear()
+
+
+READERS = {
+    "to_device": lambda data, device, stream: sc.to_device(data, stream),
+    "copy": lambda data, device, stream: sc.copy(device, data, stream),
+    "copy_rows": lambda data, device, stream: sc.copy_rows(device, data, stream),
+    "an index": lambda data, device, stream: sc.copy_rows(
+        device, bytes(64), stream, src_index=data
+    ),
+    "beside a pinned source": lambda data, device, stream: sc.to_device_batch(
+        [pinned_filled(8, 1), data], stream
+    ),
+}
+
+
+@pytest.mark.parametrize("call", READERS.values(), ids=READERS)
+def test_a_source_that_the_call_has_read_is_not_held(call, stream):
+    data, device = bytearray(64), sc.device_empty(64, stream=stream)
+    with stall(stream):
+        call(data, device, stream)
+        data.clear()
+
+
+def test_a_pinned_source_is_held_beside_one_that_was_read(stream):
+    with stall(stream):
+        devices = sc.to_device_batch([b"a", pinned_filled(64, 7), b"b"], stream)
+        let_releases_run()
+        reusers = [pinned_filled(64, 9) for _ in range(8)]
+    assert (values_in(devices[1]), reusers[0][0]) == ({7}, 9)
+
+
+def test_synchronize_lets_go_of_an_export_though_a_finalizer_blocks_beside_it(stream):
+    entered, go_on = threading.Event(), threading.Event()
+
+    class Blocker:
+        def __del__(self):
+            entered.set()
+            go_on.wait(60)
+
+    with mmap.mmap(-1, 4096) as memory:
+        with stall(stream):
+            sc.keep_alive(stream.handle, memory, Blocker())
+        assert entered.wait(20)
+        stream.synchronize()
+        go_on.set()
+
+
+def test_synchronize_lets_go_of_a_dlpack_export(stream, other):
+    source = pinned_filled(64, 7)
+    references = sys.getrefcount(source)
+    with release_thread_blocked(other):
+        sc.to_device(DLPackOnly(source), stream)
+        stream.synchronize()
+        assert sys.getrefcount(source) == references
 
 
 def test_an_mmap_can_be_closed_right_after_a_wait_or_a_download(stream):
@@ -118,7 +175,7 @@ def test_releasing_a_memoryview_does_not_end_our_export(stream):
     data = bytearray(64)
     with stall(stream):
         with memoryview(data) as view:
-            sc.to_device(view, stream)
+            sc.keep_alive(stream, view)
         with pytest.raises(BufferError):
             data.clear()
 
@@ -139,21 +196,6 @@ def test_an_array_outlives_a_bare_handle(nbytes):
     interface = device.__cuda_array_interface__
     assert values_in(Foreign(device.ptr, (nbytes,), stream=interface["stream"])) == {7}
     assert values_in(device) == {7}
-
-
-@pytest.mark.parametrize("through_dlpack", [False, True])
-def test_shared_memory_is_kept_for_foreign_work(through_dlpack, stream, other):
-    source, device = pinned_filled(64, value=7), sc.device_empty(64, stream=stream)
-    if through_dlpack:  # With no argument, it names the legacy stream.
-        device.__dlpack__()
-        stream = 0
-    with stall(stream):
-        sc.memcpy_async(device.ptr, source.ctypes.data, 64, stream)
-        del device
-        let_releases_run()
-        reusers = [device_filled(64, 9, other) for _ in range(8)]
-    drain(stream)
-    assert [values_in(each) for each in reusers] == [{9}] * 8
 
 
 def test_device_memory_comes_back(stream, settled):

@@ -1,4 +1,4 @@
-"""Random programs of copies, drops, overwrites, stalls and captures, against a plain model.
+"""Random programs of copies, exports, drops, stalls and captures, against a plain model.
 
 The model is a number for each buffer. The rules do only what a correct program may: none
 overwrites a borrowed source, or waits behind a stall.
@@ -14,7 +14,8 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 import streamcopy as sc
 from streamcopy import _system
 from streamcopy.testing import capture, stall
-from support.basics import drain, pageable_filled, pinned_filled, values_in
+from support.basics import drain, on_thread, pageable_filled, pinned_filled, values_in
+from support.consumers import Taken
 
 SIZES = st.sampled_from([16, 150_000])
 VALUES = st.integers(0, 255)
@@ -58,22 +59,36 @@ class Program(RuleBasedStateMachine):
         self.devices.append(Buffer(sc.to_device(source.array, self.streams[on]), source.value, on))
 
     @precondition(lambda self: self.devices)
-    @rule(which=PICKS, value=VALUES, batched=st.booleans())
-    def overwrite(self, which, value, batched):
+    @rule(which=PICKS, value=VALUES, on=STREAMS, batched=st.booleans())
+    def overwrite(self, which, value, on, batched):
         target = self.pick(which)
         source = pinned_filled(target.array.nbytes, value)
         if batched:
-            sc.copy_batch([target.array], [source])
+            sc.copy_batch([target.array], [source], self.streams[on])
         else:
-            sc.copy(target.array, source)
+            sc.copy(target.array, source, self.streams[on])
         target.value = value
 
     @precondition(lambda self: self.devices)
-    @rule(which=PICKS)
-    def download(self, which):
+    @rule(which=PICKS, on=STREAMS)
+    def download(self, which, on):
         source = self.pick(which)
         host = sc.pinned_empty(source.array.nbytes)
-        self.downloads.append((sc.copy(host, source.array), host, source.value))
+        self.downloads.append((sc.copy(host, source.array, self.streams[on]), host, source.value))
+
+    @precondition(lambda self: self.devices)
+    @rule(which=PICKS, on=STREAMS, drop=st.booleans(), on_a_thread_that_ends=st.booleans())
+    def hand_over_to_a_reader(self, which, on, drop, on_a_thread_that_ends):
+        position, stream = which % len(self.devices), self.streams[on]
+        host = sc.pinned_empty(self.devices[position].array.nbytes)
+
+        def consume():
+            source = self.devices.pop(position) if drop else self.devices[position]
+            taken = Taken(source.array.__dlpack__(stream=stream.handle, max_version=(1, 0)))
+            sc.memcpy_async(host.ctypes.data, taken.address, host.nbytes, stream)
+            self.downloads.append((sc.keep_alive(stream), host, source.value))
+
+        on_thread(consume) if on_a_thread_that_ends else consume()
 
     @precondition(lambda self: self.devices)
     @rule(which=PICKS, shared=st.booleans())
@@ -99,6 +114,8 @@ class Program(RuleBasedStateMachine):
         graph, target, value = self.graphs[which % len(self.graphs)]
         if not any(each is target for each in self.devices):
             return  # Another stream may still be reading it.
+        # A launch is other code's work, which takes the array as any consumer would.
+        target.array.__dlpack__(stream=self.streams[target.stream].handle)
         graph.launch()
         target.value = value
         if close:

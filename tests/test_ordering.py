@@ -1,10 +1,13 @@
 """Which stream `None` means, and what `wait_producer` waits for."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import streamcopy as sc
-from streamcopy.testing import stall
+from streamcopy.testing import capture, stall
+from support import driver
 from support.basics import MIB, device_filled, drain, pinned_filled, values_in
 from support.memory import DLPackOnly, Foreign, LegacyDLPack
 
@@ -53,6 +56,87 @@ def test_a_destination_is_not_overwritten_under_a_read_on_its_own_stream(stream,
         sc.copy(result, array, other)
         assert_held_up(sc.copy(array, pinned_filled(64, 7), stream))
     assert (values_in(array), result.tolist()) == ({7}, [1] * 64)
+
+
+@pytest.mark.parametrize("read", CALLS.values(), ids=CALLS)
+@pytest.mark.parametrize("write", CALLS.values(), ids=CALLS)
+def test_a_write_follows_a_read_on_any_stream(read, write, stream, other):
+    array, result = device_filled(64, 1, sc.Stream()), pinned_filled(64, 0)
+    with stall(other):
+        read(result, array, other)
+        assert_held_up(write(array, pinned_filled(64, 7), stream))
+    assert (values_in(array), result.tolist()) == ({7}, [1] * 64)
+
+
+def test_writes_on_two_streams_happen_in_program_order(stream, other):
+    array = device_filled(64, 1, sc.Stream())
+    with stall(other):
+        sc.copy(array, pinned_filled(64, 2), other)
+        assert_held_up(sc.copy(array, pinned_filled(64, 3), stream))
+    assert values_in(array) == {3}
+
+
+def test_a_read_does_not_wait_for_a_read(stream, other):
+    array, result = device_filled(64, 7, sc.Stream()), pinned_filled(64, 0)
+    with stall(other):
+        sc.copy(pinned_filled(64, 0), array, other)
+        sc.copy(result, array, stream).wait(5)
+    assert result.tolist() == [7] * 64
+
+
+def test_a_call_behind_a_memory_wait_is_not_followed(stream, other):
+    """The program fills the array, and only then lets the reader go."""
+    array, result = device_filled(64, 1, sc.Stream()), pinned_filled(64, 0)
+    flag = pinned_filled(4, 0).view("u4")
+    sc.batch_mem_op([sc.WaitValue(flag, 1)], other)
+    try:
+        read = sc.copy(result, array, other)
+        sc.copy(array, pinned_filled(64, 7), stream).wait(5)
+    finally:
+        flag[0] = 1
+    read.wait(20)
+    assert result.tolist() == [7] * 64
+
+
+def test_calls_on_two_streams_of_one_capture_happen_in_program_order(stream, other):
+    array, result = device_filled(MIB, 1, stream), pinned_filled(MIB, 0)
+    with capture(stream) as graph:
+        driver.wait_for(other, stream)
+        sc.copy(array, pinned_filled(MIB, 7), other)
+        sc.copy(result, array, stream)  # It also joins `other`, or the capture could not end.
+    graph.launch()
+    drain(stream)
+    assert set(result.tolist()) == {7}
+
+
+class LikeNumba(Foreign):
+    __module__ = "numba.cuda.cudadrv.devicearray"
+
+
+class LikeWarp:
+    """A version 2 interface, and a `__dlpack__` that orders."""
+
+    def __init__(self, array, stream):
+        self.array, self.stream = array, stream
+        self.__cuda_array_interface__ = Foreign.over(array, version=2).__cuda_array_interface__
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, stream):
+        driver.wait_for(SimpleNamespace(handle=stream), self.stream)
+
+
+@pytest.mark.parametrize("library", ["Numba", "Warp"])
+def test_a_producer_that_names_no_stream_is_waited_for(library, stream, other):
+    array, fresh, result = device_filled(64, 1, other), pinned_filled(64, 7), pinned_filled(64, 0)
+    theirs = 0 if library == "Numba" else other
+    source = LikeNumba.over(array, stream=None) if library == "Numba" else LikeWarp(array, other)
+    with stall(theirs):
+        sc.memcpy_async(array.ptr, fresh.ctypes.data, 64, theirs)
+        assert_held_up(transfer := sc.copy(result, source, stream))
+    transfer.wait()
+    assert result.tolist() == [7] * 64
 
 
 def test_a_write_from_another_stream_comes_before_later_reads_and_exports(stream, other):

@@ -142,3 +142,42 @@ def test_ctrl_c_interrupts_and_leaves_the_library_usable(call):
         eventually(lambda: sc.stats().pending == sc.stats().staging_in_use == 0)
     """
     assert run_script(code).split() == ["interrupted", "{7}"]
+
+
+def test_first_use_after_the_main_thread_has_ended_still_releases():
+    code = """
+        def work():
+            threading.main_thread().join()
+            source = pinned_filled(64, 7)
+            watch = weakref.ref(source)
+            sc.to_device(source, sc.Stream())
+            del source
+            eventually(lambda: watch() is None)
+            print("released")
+        threading.Thread(target=work).start()
+    """
+    assert run_script(code) == "released"
+
+
+LONG_CALLS = {
+    "copy_rows": "sc.copy_rows(device, host, stream, dst_index=order, src_index=order)",
+    "copy_pointers": "sc.copy_pointers(to, of, 4, stream, keep=(device, host))",
+}
+
+
+@pytest.mark.parametrize("call", LONG_CALLS.values(), ids=LONG_CALLS)
+def test_ctrl_c_stops_a_call_of_ten_million_rows_before_it_has_queued_any(call):
+    code = f"""
+        import signal
+        count, stream = 10_000_000, sc.Stream()
+        host, order = np.ones(count, "u4"), np.arange(count)[::-1].copy()
+        device = sc.to_device(np.zeros(count, "u4"), stream)
+        to, of = device.ptr + 4 * order, host.ctypes.data + 4 * order
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
+            {call}
+        except KeyboardInterrupt:
+            print(values_in(device))
+    """
+    assert run_script(code) == "{0}"

@@ -1,15 +1,12 @@
 """The array protocols, and the libraries that need no GPU."""
 
-import asyncio
-import weakref
-
 import ml_dtypes
 import numpy as np
 import pytest
 
 import streamcopy as sc
-from streamcopy.testing import stall
 from support.basics import device_filled, eventually, let_releases_run, pinned_filled, values_in
+from support.consumers import Taken
 from support.memory import DLPackOnly, Foreign, LegacyDLPack
 
 
@@ -35,23 +32,47 @@ def test_dlpack_carries_shape_and_dtype(shape, dtype, wrap, stream):
     assert (back.shape, back.dtype, back.tobytes()) == (shape, host.dtype, host.tobytes())
 
 
-def test_a_capsule_keeps_the_array_until_it_is_dropped(stream):
-    array = sc.device_empty(8, stream=stream)
-    watch, capsule = weakref.ref(array), array.__dlpack__(max_version=(1, 0))
-    del array
+def test_a_capsule_keeps_the_memory_until_it_is_dropped(stream, settled):
+    before = sc.stats().device_in_use
+    capsule = sc.device_empty(8, stream=stream).__dlpack__(max_version=(1, 0))
     let_releases_run()
-    assert watch() is not None
+    assert sc.stats().device_in_use == before + 256
     del capsule
-    eventually(lambda: watch() is None)
+    eventually(lambda: sc.stats().device_in_use == before)
 
 
 @pytest.mark.parametrize(
     ("dtype", "options"),
-    [("u1", {"copy": True}), ("u1", {"dl_device": (1, 0)}), (">i4", {}), ("S2", {})],
+    [
+        ("u1", {"dl_device": (1, 0), "copy": False}),
+        ("u1", {"dl_device": (4, 0)}),
+        (">i4", {}),
+        ("S2", {}),
+    ],
 )
 def test_what_dlpack_cannot_express_is_a_buffer_error(dtype, options):
     with pytest.raises(BufferError):
         sc.device_empty(1, dtype).__dlpack__(**options)
+
+
+@pytest.mark.parametrize("consumer", [None, -1, "other"])
+def test_dlpack_makes_a_copy_if_asked(consumer, stream, other):
+    array = sc.to_device(pinned_filled(64, 7), stream)
+    on = other.handle if consumer == "other" else consumer
+    taken = Taken(array.__dlpack__(stream=on, max_version=(1, 0), copy=True))
+    sc.copy(array, bytes(64))
+    reader = other if consumer == "other" else 0
+    assert (values_in(Foreign(taken.address, (64,)), reader), taken.flags) == ({7}, 2)
+    assert values_in(array) == {0}
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (2, 3)])
+def test_numpy_takes_a_copy_on_the_host(shape, stream):
+    if np.lib.NumpyVersion(np.__version__) < "2.1.0":
+        pytest.skip("needs NumPy 2.1")
+    values = np.full(shape, 1.5, "f4")
+    taken = np.from_dlpack(sc.to_device(values, stream), device="cpu")
+    np.testing.assert_array_equal(taken, values, strict=True)
 
 
 def test_records_and_extension_types_survive_the_array_interface(stream):
@@ -89,75 +110,3 @@ def test_arrow_buffers_are_plain_bytes_and_arrow_arrays_are_sources(stream):
     for immutable in (column, pa.py_buffer(bytes(12))):
         with pytest.raises(ValueError, match="read-only"):
             sc.copy(immutable, device)
-
-
-class TestTorchOnTheHost:
-    @pytest.fixture
-    def torch(self):
-        return pytest.importorskip("torch", reason="needs PyTorch")
-
-    @pytest.mark.parametrize("name", ["float32", "bool", "bfloat16", "float8_e4m3fn", "complex64"])
-    def test_dtypes_and_views_round_trip(self, name, torch, stream):
-        dtype = getattr(torch, name)
-        source = torch.arange(12.0).reshape(3, 4).to(dtype).T[1:]
-        device = sc.device_empty(source.shape, dtype, stream)
-        target = torch.zeros(source.shape).to(dtype)
-        sc.copy(device, source)
-        sc.copy(target, device)
-        assert (device.dtype.name, target.tolist()) == (name, source.tolist())
-
-    def test_a_tensor_that_requires_grad_works(self, torch, stream):
-        weights = torch.nn.Parameter(torch.ones(2))
-        assert sc.to_host(sc.to_device(weights * 2, stream)).tolist() == [2, 2]
-        sc.copy(weights, np.array([3, 4], "f4"), stream)
-        assert weights.tolist() == [3, 4]
-
-    def test_a_pytorch_without_the_c_functions_works_through_dlpack(self, torch, stream):
-        older = type("Older", (torch.Tensor,), {"__dlpack_c_exchange_api__": None})
-        tensor = torch.ones(2, requires_grad=True).as_subclass(older)
-        assert sc.to_host(sc.to_device(tensor, stream)).tolist() == [1, 1]
-
-    def test_tensors_serve_as_indices_and_tables(self, torch, stream):
-        table, rows = sc.to_device(np.arange(4, dtype="u1"), stream), np.zeros(2, "u1")
-        sc.copy_rows(rows, table, src_index=torch.tensor([3, 1]))
-        sc.copy_pointers([rows.ctypes.data], torch.tensor([table.ptr + 2]), 1, keep=table)
-        assert rows.tolist() == [2, 1]
-
-    def test_tensors_whose_memory_is_not_their_values_are_refused(self, torch, stream):
-        lazy = torch.ones(9, dtype=torch.complex64).conj()
-        for tensor in (lazy, lazy.imag, lazy.imag[0]):
-            with pytest.raises(ValueError, match="resolve_conj"):
-                sc.to_device(tensor, stream)
-        for tensor in (torch.eye(2).to_sparse(), torch.empty(2, device="meta")):
-            with pytest.raises(TypeError, match="src is no dense array"):
-                sc.to_device(tensor, stream)
-
-
-class TestAwait:
-    def test_the_loop_runs_and_does_not_poll(self, stream):
-        async def main():
-            loop = asyncio.get_running_loop()
-            with stall(stream):
-                task = asyncio.ensure_future(sc.copy(host, device, stream))
-                await asyncio.sleep(0.02)
-                assert (task.done(), loop._scheduled, list(loop._ready)) == (False, [], [])
-            await asyncio.wait_for(task, 20)
-            await sc.copy(bytearray(64), device)
-
-        host, device = pinned_filled(64, 0), device_filled(64, 7, stream)
-        asyncio.run(main())
-        assert host.tolist() == [7] * 64
-
-    def test_cancelling_releases_nothing_early(self, stream):
-        async def main(transfer):
-            with pytest.raises(TimeoutError):
-                await asyncio.wait_for(transfer, 0.01)
-
-        source = pinned_filled(64, 7)
-        watch = weakref.ref(source)
-        with stall(stream):
-            asyncio.run(main(sc.copy(sc.device_empty(64), source, stream)))
-            del source
-            let_releases_run()
-            assert watch() is not None
-        eventually(lambda: watch() is None)

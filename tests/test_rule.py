@@ -78,3 +78,17 @@ def test_the_threshold_can_be_moved(expect):
 )
 def test_each_driver_version_gets_what_it_has(expect, version, call):
     expect(call, 64, STREAMCOPY_SIM_VERSION=version)
+
+
+@pytest.mark.simulator
+def test_explaining_loads_and_queues_nothing():
+    code = """
+        stream, host = sc.Stream(), sc.pinned_empty((64, 64))
+        device, index = (sc.device_empty(*each, stream) for each in [((64, 64), "u1"), (64, "i8")])
+        with simulator.logged() as log:
+            print(sc.explain(device, host.T[::-1], stream).api)
+            print(sc.explain_rows(device, host, stream, src_index=index).api)
+            print(sc.explain_batch([device], [host], stream, use_kernel=True).api, end=" ")
+        print(sorted(log.queued()))
+    """
+    assert run_script(code).split() == ["kernel"] * 3 + ["[]"]

@@ -51,6 +51,21 @@ def test_a_bad_variable_is_named():
     assert "ValueError: STREAMCOPY_STAGING_BUDGET is 'lots'" in result.stderr
 
 
+@pytest.mark.parametrize("variable", ["STREAMCOPY_STAGING_BUGDET", "streamcopy_staging_budget"])
+def test_a_misspelt_variable_gets_a_warning_with_the_nearest_name(variable):
+    result = run("-c", PRELUDE + "sc.to_device(b'a')", **{variable: "8MiB"})
+    assert result.returncode == 0
+    assert f"{variable} is ignored" in result.stderr
+    assert "did you mean STREAMCOPY_STAGING_BUDGET?" in result.stderr
+
+
+@pytest.mark.parametrize("count", [8, 8.0, "8", "8.0", " 8 "])
+def test_a_count_in_a_profile_has_several_spellings(count, tmp_path):
+    path = tmp_path / "p.json"
+    path.write_text(changed(format=1.0, driver="13000", settings={"staging_threads": count}))
+    assert _profiles.read(path) == (_profiles.read(RELEASED)[0], {"staging_threads": 8})
+
+
 def test_configure_beats_the_environment_which_beats_the_profile():
     code = (
         f"sc.configure(overlap_threshold=1)\n{SHOW}\nsc.configure(overlap_threshold=None)\n{SHOW}"

@@ -123,26 +123,15 @@ def test_a_blocked_finalizer_holds_up_no_staging_memory(stream):
         eventually(lambda: sc.stats().staging_in_use == 0)
 
 
-def test_later_calls_free_small_arrays_without_the_release_thread(stream, settled):
+def test_arrays_are_freed_without_the_release_thread(stream, settled):
     source, before = bytes(256), sc.stats().device_in_use
     with release_thread_blocked(stream):
         for _ in range(100):
             sc.to_device(source, stream)
-        eventually(lambda: sc.keep_alive(stream) and sc.stats().device_in_use <= before)
+        eventually(lambda: sc.stats().device_in_use <= before)
 
 
-FINALIZED = {
-    "any object": lambda watch: watch(Token()),
-    "an array": lambda watch: watch(sc.device_empty(8)),
-    "an array's stream": lambda watch: sc.device_empty(8, stream=watch(sc.Stream())),
-    "an array's dtype": lambda watch: sc.device_empty(
-        8, np.dtype("u1", metadata={"token": watch(Token())})
-    ),
-}
-
-
-@pytest.mark.parametrize("make", FINALIZED.values(), ids=FINALIZED)
-def test_later_calls_leave_finalizers_to_the_release_thread(make, stream):
+def test_later_calls_leave_finalizers_to_the_release_thread(stream):
     threads = []
 
     def watch(thing):
@@ -151,7 +140,7 @@ def test_later_calls_leave_finalizers_to_the_release_thread(make, stream):
 
     with release_thread_blocked(stream):
         with stall(stream):
-            sc.keep_alive(stream, make(watch))
+            sc.keep_alive(stream, watch(Token()))
         for _ in range(40):
             drain(stream)
     eventually(lambda: threads)

@@ -16,9 +16,21 @@ struct operand {
 operand resolve(CUdeviceptr address, std::size_t nbytes) {
   require(address != 0);
   auto range = find_allocation(address);
-  require(range == find_allocation(address + nbytes - 1));  // Partly registered, or too long.
+  // Registered only at its start, or too long. One that starts as pageable counts as that.
+  require(!range || range == find_allocation(address + nbytes - 1));
   return {range ? range->backing + (address - range->address) : reinterpret_cast<char*>(address),
           range};
+}
+
+/// Only the peer calls copy between two GPUs' pool or mapped memory without access to both.
+void require_access(const stream& lane, const operand& to, const operand& from) {
+  const auto on_a_gpu = [](const operand& each) {
+    return each.range && each.range->kind <= memory_kind::pooled;
+  };
+  if (!on_a_gpu(to) || !on_a_gpu(from) || to.range->device == from.range->device) return;
+  for (const auto& each : {to.range, from.range}) {
+    require((each->kind == memory_kind::device && !each->mapped) || reaches(*lane.owner, *each));
+  }
 }
 
 double cost_ns(std::size_t route, std::size_t nbytes) {
@@ -28,23 +40,24 @@ double cost_ns(std::size_t route, std::size_t nbytes) {
   return (timing.latency_ns + (static_cast<double>(nbytes) / timing.bytes_per_ns)) * (1 + noise);
 }
 
-CUresult MemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t nbytes, CUstream handle) {
-  stream& lane = find_stream(handle);
+enum class call_kind : std::uint8_t { plain, peer };
+
+CUresult copy_range(CUdeviceptr dst, CUdeviceptr src, size_t nbytes, stream& lane, call_kind kind) {
   if (nbytes == 0) return CUDA_SUCCESS;
   const operand to = resolve(dst, nbytes);
   const operand from = resolve(src, nbytes);
+  if (kind == call_kind::plain) require_access(lane, to, from);
   enqueue(lane, {.run = [=] { std::memmove(to.bytes, from.bytes, nbytes); },
                  .touches = {to.range, from.range},
                  .cost_ns = cost_ns(0, nbytes),
                  .takes_slot = true});
-  log_call("cuMemcpyAsync", nbytes);
+  log_call(kind == call_kind::plain ? "cuMemcpyAsync" : "cuMemcpyPeerAsync", nbytes);
   if (!to.range && !lane.capturing) drain(lane);
   return CUDA_SUCCESS;
 }
 
-CUresult Memcpy3DAsync(const CUDA_MEMCPY3D* given, CUstream handle) {
-  stream& lane = find_stream(handle);
-  const CUDA_MEMCPY3D box = *given;
+template <class Box>
+CUresult copy_box(const Box& box, stream& lane, call_kind kind) {
   const auto side = [&](CUmemorytype type, const void* host, CUdeviceptr device, size_t pitch,
                         size_t height) {
     require(pitch >= box.WidthInBytes && pitch < size_t{1} << 31 && height >= box.Height);
@@ -57,6 +70,7 @@ CUresult Memcpy3DAsync(const CUDA_MEMCPY3D* given, CUstream handle) {
       side(box.dstMemoryType, box.dstHost, box.dstDevice, box.dstPitch, box.dstHeight);
   const operand from =
       side(box.srcMemoryType, box.srcHost, box.srcDevice, box.srcPitch, box.srcHeight);
+  if (kind == call_kind::plain) require_access(lane, to, from);
   const auto run = [=] {
     for (size_t z = 0; z < box.Depth; ++z) {
       for (size_t y = 0; y < box.Height; ++y) {
@@ -69,6 +83,30 @@ CUresult Memcpy3DAsync(const CUDA_MEMCPY3D* given, CUstream handle) {
   log_call("cuMemcpy3DAsync", box.WidthInBytes * box.Height * box.Depth);
   if (!to.range && !lane.capturing) drain(lane);
   return CUDA_SUCCESS;
+}
+
+CUresult MemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t nbytes, CUstream handle) {
+  return copy_range(dst, src, nbytes, find_stream(handle), call_kind::plain);
+}
+
+CUresult Memcpy3DAsync(const CUDA_MEMCPY3D* box, CUstream handle) {
+  return copy_box(*box, find_stream(handle), call_kind::plain);
+}
+
+stream& peer_stream(CUstream handle, CUcontext dst_owner, CUcontext src_owner) {
+  require(dst_owner != nullptr && src_owner != nullptr, CUDA_ERROR_INVALID_CONTEXT);
+  stream& lane = find_stream(handle);
+  refuse_if_capturing(lane);
+  return lane;
+}
+
+CUresult MemcpyPeerAsync(CUdeviceptr dst, CUcontext dst_owner, CUdeviceptr src, CUcontext src_owner,
+                         size_t nbytes, CUstream handle) {
+  return copy_range(dst, src, nbytes, peer_stream(handle, dst_owner, src_owner), call_kind::peer);
+}
+
+CUresult Memcpy3DPeerAsync(const CUDA_MEMCPY3D_PEER* box, CUstream handle) {
+  return copy_box(*box, peer_stream(handle, box->dstContext, box->srcContext), call_kind::peer);
 }
 
 CUresult batch_13000(CUdeviceptr* dsts, CUdeviceptr* srcs, size_t* sizes, size_t count,
@@ -95,6 +133,7 @@ CUresult batch_13000(CUdeviceptr* dsts, CUdeviceptr* srcs, size_t* sizes, size_t
     }
     const operand to = resolve(dsts[i], sizes[i]);
     const operand from = resolve(srcs[i], sizes[i]);
+    require_access(lane, to, from);
     pageable_source = pageable_source || !from.range;
     moves.push_back({to.bytes, from.bytes, sizes[i]});
     work.touches.insert(work.touches.end(), {to.range, from.range});
@@ -124,6 +163,8 @@ symbols copy_symbols() {
   const streamcopy::detail::batch_call_13000 newer = entry<batch_13000, true>::call;
   return {SIM_SYMBOL(MemcpyAsync, 4000),
           SIM_SYMBOL(Memcpy3DAsync, 3020),
+          SIM_SYMBOL(MemcpyPeerAsync, 4000),
+          SIM_SYMBOL(Memcpy3DPeerAsync, 4000),
           {"cuMemcpyBatchAsync", 12080, reinterpret_cast<void*>(older)},
           {"cuMemcpyBatchAsync", 13000, reinterpret_cast<void*>(newer)}};
 }

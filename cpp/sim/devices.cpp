@@ -56,7 +56,9 @@ CUresult DeviceCanAccessPeer(int* possible, CUdevice device, CUdevice peer) {
 }
 
 CUresult DevicePrimaryCtxRetain(CUcontext* handle, CUdevice device) {
-  *handle = reinterpret_cast<CUcontext>(&device_context(device));
+  context& primary = device_context(device);
+  if (!std::exchange(primary.retained, true)) world().knob("contexts") |= 1LL << device;
+  *handle = reinterpret_cast<CUcontext>(&primary);
   return CUDA_SUCCESS;
 }
 
@@ -89,9 +91,8 @@ CUresult CtxGetDevice(CUdevice* device) {
 }
 
 CUresult CtxGetId(CUcontext handle, unsigned long long* id) {
-  *id =
-      static_cast<unsigned>((handle != nullptr ? *from_handle(handle) : current_context()).device) +
-      1;
+  *id = reinterpret_cast<std::uintptr_t>(handle != nullptr ? from_handle(handle)
+                                                           : &current_context());
   return CUDA_SUCCESS;
 }
 
@@ -104,6 +105,19 @@ CUresult CtxEnablePeerAccess(CUcontext peer, unsigned) {
 CUresult CtxDisablePeerAccess(CUcontext peer) {
   const bool removed = current_context().peers.erase(from_handle(peer)->device) > 0;
   return removed ? CUDA_SUCCESS : CUDA_ERROR_PEER_ACCESS_NOT_ENABLED;
+}
+
+// It takes no resource descriptor: the whole device is as good as a part.
+CUresult GreenCtxCreate(CUgreenCtx* handle, CUdevResourceDesc, CUdevice device, unsigned) {
+  context& made = world().green_contexts.emplace_back(context{device, {}});
+  made.primary = &device_context(device);
+  *handle = reinterpret_cast<CUgreenCtx>(&made);
+  return CUDA_SUCCESS;
+}
+
+CUresult CtxFromGreenCtx(CUcontext* handle, CUgreenCtx green) {
+  *handle = reinterpret_cast<CUcontext>(green);
+  return CUDA_SUCCESS;
 }
 
 }  // namespace
@@ -122,6 +136,8 @@ symbols device_symbols() {
           SIM_HOST_SYMBOL(CtxPopCurrent, 4000),
           SIM_HOST_SYMBOL(CtxGetDevice, 2000),
           SIM_HOST_SYMBOL(CtxGetId, 12000),
+          SIM_HOST_SYMBOL(GreenCtxCreate, 12040),
+          SIM_HOST_SYMBOL(CtxFromGreenCtx, 12040),
           SIM_SYMBOL(CtxEnablePeerAccess, 4000),
           SIM_SYMBOL(CtxDisablePeerAccess, 4000)};
 }

@@ -133,6 +133,7 @@ void drain(stream& lane) {
 }
 
 void drain_all() {
+  ++world().knob("drains");
   std::vector<std::shared_ptr<marker>> points;
   for (const auto& lane : std::vector{world().busy}) points.push_back(mark(*lane));
   for (const auto& point : points) wait_for(*point);

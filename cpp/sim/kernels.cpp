@@ -1,6 +1,6 @@
 #include "world.hpp"
 
-#include "bodies.hpp"
+#include "kernels/bodies.hpp"
 
 #include <cstring>
 
@@ -22,9 +22,7 @@ class device_view {
       const auto range = find_allocation(address);
       require(range && range->live && range->kind != memory_kind::registered,
               CUDA_ERROR_ILLEGAL_ADDRESS);
-      require(range->kind >= memory_kind::managed || range->device == owner_.device ||
-                  owner_.peers.contains(range->device),
-              CUDA_ERROR_ILLEGAL_ADDRESS);
+      require(reaches(owner_, *range), CUDA_ERROR_ILLEGAL_ADDRESS);
       found = seen_.emplace(range->address + range->nbytes, range).first;
     }
     require(nbytes <= found->first - address, CUDA_ERROR_ILLEGAL_ADDRESS);
@@ -45,8 +43,9 @@ operation emulate(const void* given, const context& owner, kernels::u64 threads)
   }};
 }
 
-operation load_sms(const void* rounds, const context&, kernels::u64) {
-  return {.cost_ns = 10.0 * *static_cast<const unsigned*>(rounds)};
+template <>
+operation emulate<kernels::load_arguments>(const void* given, const context&, kernels::u64) {
+  return {.cost_ns = 10.0 * static_cast<const kernels::load_arguments*>(given)->rounds};
 }
 
 struct function {
@@ -55,7 +54,7 @@ struct function {
   context* owner;
 };
 
-using kernel_set = std::array<function, 5>;
+using kernel_set = std::vector<function>;
 
 CUresult ModuleLoadData(CUmodule* handle, const void* image) {
   static auto* const loaded = new std::deque<kernel_set>;
@@ -63,13 +62,12 @@ CUresult ModuleLoadData(CUmodule* handle, const void* image) {
   require(std::strstr(static_cast<const char*>(image), ".version") != nullptr,
           CUDA_ERROR_INVALID_PTX);
   require(world().version >= 12080, CUDA_ERROR_UNSUPPORTED_PTX_VERSION);
+  log_call("cuModuleLoadData", 0);
   drain_all();
   context* owner = &current_context();
-  loaded->push_back({{{"copy_pieces", emulate<kernels::pieces_arguments>, owner},
-                      {"copy_few_pieces", emulate<kernels::few_pieces_arguments>, owner},
-                      {"copy_rows", emulate<kernels::rows_arguments>, owner},
-                      {"copy_strided", emulate<kernels::strided_arguments>, owner},
-                      {"load_sms", load_sms, owner}}});
+#define SIM_KERNEL(name, Arguments) {#name, emulate<kernels::Arguments>, owner},
+  loaded->push_back({STREAMCOPY_KERNELS(SIM_KERNEL)});
+#undef SIM_KERNEL
   for (const auto& each : loaded->back()) {
     const auto entry_line = std::string{".entry "} + each.name + '(';
     require(std::strstr(static_cast<const char*>(image), entry_line.c_str()) != nullptr,

@@ -14,8 +14,6 @@ std::shared_ptr<allocation> find_allocation(CUdeviceptr address) {
   return address - found->address < found->nbytes ? found : nullptr;
 }
 
-namespace {
-
 char* map_pages(allocation& owner, int protection) {
   const std::size_t nbytes = owner.nbytes + 4096;  // Room for an alias's offset in its page.
   void* base =
@@ -25,17 +23,37 @@ char* map_pages(allocation& owner, int protection) {
   return static_cast<char*>(base);
 }
 
-const char* usage_knob(memory_kind kind) {
-  return kind == memory_kind::pinned ? "pinned_bytes" : "device_bytes";
+void charge(memory_kind kind, long long nbytes) {
+  const bool pinned = kind == memory_kind::pinned;
+  auto& used = world().knob(pinned ? "pinned_bytes" : "device_bytes");
+  require(nbytes <= 0 || nbytes <= world().knob(pinned ? "pinned_limit" : "device_limit") - used,
+          CUDA_ERROR_OUT_OF_MEMORY);
+  used += nbytes;
 }
+
+bool reaches(const context& user, const allocation& range) {
+  if (range.mapped) return range.readers.contains(user.device);
+  if (range.kind >= memory_kind::managed || range.device == user.device) return true;
+  return range.kind == memory_kind::pooled
+             ? world().contexts.at(range.device).pool_readers.contains(user.device)
+             : user.peers.contains(range.device);
+}
+
+namespace {
 
 std::shared_ptr<allocation> allocate(memory_kind kind, std::size_t nbytes, int device) {
   unsafe_during_capture();
   require(nbytes > 0);
-  auto& used = world().knob(usage_knob(kind));
-  const auto limit = world().knob(kind == memory_kind::pinned ? "pinned_limit" : "device_limit");
-  require(used <= limit && nbytes <= static_cast<std::size_t>(limit - used),
-          CUDA_ERROR_OUT_OF_MEMORY);
+  require(std::in_range<long long>(nbytes), CUDA_ERROR_OUT_OF_MEMORY);
+  if (kind == memory_kind::pooled) {  // A pool keeps what it has reserved until it is trimmed.
+    context& pool = world().contexts.at(device);
+    const std::size_t reserved = std::max(pool.pool_reserved_bytes, pool.pool_used_bytes + nbytes);
+    charge(kind, static_cast<long long>(reserved - pool.pool_reserved_bytes));
+    pool.pool_reserved_bytes = reserved;
+    pool.pool_used_bytes += nbytes;
+  } else {
+    charge(kind, static_cast<long long>(nbytes));
+  }
   auto made = std::make_shared<allocation>();
   made->kind = kind;
   made->nbytes = nbytes;
@@ -46,18 +64,22 @@ std::shared_ptr<allocation> allocate(memory_kind kind, std::size_t nbytes, int d
   made->address =
       reinterpret_cast<CUdeviceptr>(hidden ? map_pages(*made, PROT_NONE) : made->backing);
   made->device_address = made->address;
-  used += static_cast<long long>(nbytes);
   return world().allocations[made->address] = made;
 }
 
 CUresult release(CUdeviceptr address, bool pinned) {
   unsafe_during_capture();
   const auto found = find_allocation(address);
-  require(found && found->address == address && (found->kind == memory_kind::pinned) == pinned);
-  if (found->kind != memory_kind::pooled) drain_all();
+  require(found && found->address == address && (found->kind == memory_kind::pinned) == pinned &&
+          !found->mapped);
+  if (found->kind == memory_kind::pooled) {
+    world().contexts.at(found->device).pool_used_bytes -= found->nbytes;
+  } else {
+    drain_all();
+    charge(found->kind, -static_cast<long long>(found->nbytes));
+  }
   if (!found->live) violation("pool memory was freed before its stream had allocated it");
   found->live = false;
-  world().knob(usage_knob(found->kind)) -= static_cast<long long>(found->nbytes);
   world().allocations.erase(address);
   return CUDA_SUCCESS;
 }
@@ -128,13 +150,26 @@ CUresult MemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute, void*) {
 
 CUresult MemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc* access, size_t count) {
   require(pool != nullptr && count == 1);
+  auto& readers = reinterpret_cast<context*>(pool)->pool_readers;
+  readers.insert(access->location.id);
+  if (access->flags == CU_MEM_ACCESS_FLAGS_PROT_NONE) readers.erase(access->location.id);
   log_call("cuMemPoolSetAccess", 0, access->flags);
   return CUDA_SUCCESS;
 }
 
-CUresult MemPoolTrimTo(CUmemoryPool pool, size_t) {
+CUresult MemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void* value) {
+  require(pool != nullptr && attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
+  *static_cast<cuuint64_t*>(value) = reinterpret_cast<context*>(pool)->pool_reserved_bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult MemPoolTrimTo(CUmemoryPool handle, size_t keep_bytes) {
   unsafe_during_capture();
-  require(pool != nullptr);
+  require(handle != nullptr);
+  context& pool = *reinterpret_cast<context*>(handle);
+  const size_t kept = std::clamp(keep_bytes, pool.pool_used_bytes, pool.pool_reserved_bytes);
+  charge(memory_kind::pooled, -static_cast<long long>(pool.pool_reserved_bytes - kept));
+  pool.pool_reserved_bytes = kept;
   return CUDA_SUCCESS;
 }
 
@@ -196,6 +231,7 @@ symbols memory_symbols() {
           SIM_SYMBOL(MemPoolCreate, 11020),
           SIM_SYMBOL(MemPoolSetAttribute, 11020),
           SIM_SYMBOL(MemPoolSetAccess, 11020),
+          SIM_SYMBOL(MemPoolGetAttribute, 11020),
           SIM_SYMBOL(MemPoolTrimTo, 11020),
           SIM_SYMBOL(MemAllocFromPoolAsync, 11020),
           SIM_HOST_SYMBOL(PointerGetAttributes, 7000)};

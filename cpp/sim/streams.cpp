@@ -63,11 +63,21 @@ CUresult StreamDestroy(CUstream handle) {
   return CUDA_SUCCESS;
 }
 
-CUresult StreamGetCtx(CUstream handle, CUcontext* owner) {
+CUresult both_contexts(CUstream handle, CUcontext* owner, CUgreenCtx* green) {
   const stream& lane = find_stream(handle);
   require(!lane.capturing || !lane.capturing->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-  *owner = reinterpret_cast<CUcontext>(lane.owner);
+  context* primary = lane.owner->primary;
+  *owner = reinterpret_cast<CUcontext>(primary != nullptr ? primary : lane.owner);
+  *green = reinterpret_cast<CUgreenCtx>(primary != nullptr ? lane.owner : nullptr);
   return CUDA_SUCCESS;
+}
+
+CUresult StreamGetCtx(CUstream handle, CUcontext* owner) {
+  CUgreenCtx green = nullptr;
+  both_contexts(handle, owner, &green);
+  if (green == nullptr) return CUDA_SUCCESS;
+  *owner = reinterpret_cast<CUcontext>(green);
+  return world().version >= 13000 ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
 }
 
 CUresult StreamGetId(CUstream handle, unsigned long long* id) {
@@ -126,6 +136,7 @@ CUresult EventRecord(CUevent handle, CUstream stream_handle) {
   stream& lane = find_stream(stream_handle);
   event& recorded = from_handle(handle);
   require(recorded.owner == lane.owner, CUDA_ERROR_INVALID_HANDLE);
+  log_call("cuEventRecord", this_thread().serial);
   const auto point = lane.capturing ? nullptr : std::make_shared<marker>();
   if (point) enqueue(lane, {.signals = point});
   recorded.last = point;
@@ -157,12 +168,20 @@ CUresult EventElapsedTime(float* elapsed_ms, CUevent start, CUevent stop) {
 }  // namespace
 
 symbols stream_symbols() {
-  return {SIM_SYMBOL(StreamCreate, 2000),      SIM_SYMBOL(StreamDestroy, 4000),
-          SIM_HOST_SYMBOL(StreamGetCtx, 9020), SIM_HOST_SYMBOL(StreamGetId, 12000),
-          SIM_SYMBOL(StreamQuery, 2000),       SIM_SYMBOL(StreamSynchronize, 2000),
-          SIM_SYMBOL(StreamWaitEvent, 3020),   SIM_SYMBOL(EventCreate, 2000),
-          SIM_SYMBOL(EventDestroy, 4000),      SIM_SYMBOL(EventRecord, 2000),
-          SIM_SYMBOL(EventQuery, 2000),        SIM_SYMBOL(EventElapsedTime, 2000)};
+  const PFN_cuStreamGetCtx_v12050 newer = entry<both_contexts, false>::call;
+  return {{"cuStreamGetCtx", 12050, reinterpret_cast<void*>(newer)},
+          SIM_SYMBOL(StreamCreate, 2000),
+          SIM_SYMBOL(StreamDestroy, 4000),
+          SIM_HOST_SYMBOL(StreamGetCtx, 9020),
+          SIM_HOST_SYMBOL(StreamGetId, 12000),
+          SIM_SYMBOL(StreamQuery, 2000),
+          SIM_SYMBOL(StreamSynchronize, 2000),
+          SIM_SYMBOL(StreamWaitEvent, 3020),
+          SIM_SYMBOL(EventCreate, 2000),
+          SIM_SYMBOL(EventDestroy, 4000),
+          SIM_SYMBOL(EventRecord, 2000),
+          SIM_SYMBOL(EventQuery, 2000),
+          SIM_SYMBOL(EventElapsedTime, 2000)};
 }
 
 }  // namespace sim

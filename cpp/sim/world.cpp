@@ -23,14 +23,19 @@ machine* build_world() {
                       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0},
                       {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 2},
                       {CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 1},
+                      {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 1},
+                      {CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS, 0},
+                      {CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, 0},
                       {CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS, 1},
                       {CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR, 1},
                       {CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES, 1}};
   using atomics = streamcopy::detail::atomic_params;
   if (made->version >= atomics::first_driver) made->attributes[atomics::device_attribute] = 1;
+  constexpr int host_numa_mapping = 141;
+  if (made->version >= 12090) made->attributes[host_numa_mapping] = 1;
   for (const char* name :
        {"fail_after", "fail_count", "fail_thread", "calls", "violations", "pinned_bytes",
-        "device_bytes", "streams", "events", "logging", "noise_permille"}) {
+        "device_bytes", "streams", "events", "contexts", "drains", "logging", "noise_permille"}) {
     made->knobs[name] = 0;
   }
   made->knobs["pinned_limit"] = made->knobs["device_limit"] = 16LL << 30;
@@ -89,8 +94,8 @@ CUresult get_error_string(CUresult, const char** text) {
 symbols all_symbols() {
   symbols all{{"cuGetErrorName", 6000, reinterpret_cast<void*>(get_error_name)},
               {"cuGetErrorString", 6000, reinterpret_cast<void*>(get_error_string)}};
-  for (auto* group : {device_symbols, memory_symbols, stream_symbols, copy_symbols, graph_symbols,
-                      kernel_symbols, mem_op_symbols}) {
+  for (auto* group : {device_symbols, memory_symbols, mapping_symbols, stream_symbols, copy_symbols,
+                      graph_symbols, kernel_symbols, mem_op_symbols}) {
     std::ranges::copy(group(), std::back_inserter(all));
   }
   return all;
@@ -157,6 +162,8 @@ SIM_EXPORT long long streamcopy_sim_control(const char* name, int write, long lo
     all.work_added.notify_all();
   } else if (which == "clear_attribute") {
     all.attributes[static_cast<int>(value)] = 0;
+  } else if (which == "set_attribute") {
+    all.attributes[static_cast<int>(value)] = 1;
   } else if (which == "noise_seed") {
     all.noise.seed(static_cast<std::uint64_t>(value));
   } else if (!all.knobs.contains(which)) {

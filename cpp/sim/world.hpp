@@ -32,6 +32,11 @@ inline void require(bool condition, CUresult code = CUDA_ERROR_INVALID_VALUE) {
 struct context {
   int device{};
   std::set<int> peers;
+  bool retained{};
+  context* primary{};            ///< Set for a green context.
+  std::set<int> pool_readers{};  ///< The other devices that may reach its pool.
+  std::size_t pool_used_bytes{};
+  std::size_t pool_reserved_bytes{};
 };
 
 enum class memory_kind : std::uint8_t { device, pooled, managed, pinned, registered, alias };
@@ -47,6 +52,8 @@ struct allocation {
   CUdeviceptr device_address{};
   bool live{true};  ///< False once freed, and before a stream has reached a pooled allocation.
   std::vector<std::shared_ptr<void>> mappings;
+  bool mapped{};  ///< By the virtual memory calls. Only `readers` reach it.
+  std::set<int> readers{};
 };
 
 struct marker {
@@ -120,6 +127,7 @@ struct machine {
 
   int version{13000};
   std::deque<context> contexts;
+  std::deque<context> green_contexts;
   std::map<int, int> attributes;
   std::map<CUdeviceptr, std::shared_ptr<allocation>> allocations;
   std::map<CUstream, std::shared_ptr<stream>> streams;
@@ -161,6 +169,15 @@ void start_engine();
 /// Null for pageable memory.
 std::shared_ptr<allocation> find_allocation(CUdeviceptr address);
 
+/// Whether a device has been given access to the memory.
+bool reaches(const context& user, const allocation& range);
+
+/// Reserves addresses that the allocation keeps.
+char* map_pages(allocation& owner, int protection);
+
+/// Counts memory against the limit of its kind, or refuses.
+void charge(memory_kind kind, long long nbytes);
+
 struct symbol {
   const char* name;
   int version;
@@ -201,6 +218,7 @@ struct entry<Function, NeedsHealthyContext> {
 
 symbols device_symbols();
 symbols memory_symbols();
+symbols mapping_symbols();
 symbols stream_symbols();
 symbols copy_symbols();
 symbols graph_symbols();

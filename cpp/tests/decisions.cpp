@@ -1,7 +1,7 @@
 // The pure parts, which need no driver.
 #include "layout/layout.hpp"
 #include "memory/arena.hpp"
-#include "routing/path.hpp"
+#include "plan/path.hpp"
 #include "staging/byte_copy.hpp"
 #include "support.hpp"
 
@@ -54,24 +54,25 @@ TEST(arenas, never_hand_out_a_range_twice_and_join_what_comes_back) {
   constexpr std::size_t nbytes = 1 << 16;
   std::vector<std::byte> memory(nbytes);
   arena slabs{nbytes};
-  slabs.add(memory.data(), nbytes, 0);
-  std::vector<std::span<std::byte>> taken;
+  slabs.add({memory.data(), nbytes}, 0);
+  std::vector<arena::range> taken;
   std::mt19937 random{1};
   for (int turn = 0; turn < 5000; ++turn) {
     const std::size_t size = 1 + (random() % 3000);
-    if (std::byte* data = random() % 2 == 0 ? slabs.take(size) : nullptr) {
+    if (const auto next = random() % 2 == 0 ? slabs.take(size) : arena::range{}; !next.empty()) {
+      ASSERT_GE(next.size(), size);
       for (const auto& each : taken) {
-        ASSERT_TRUE(data + size <= each.data() || each.data() + each.size() <= data);
+        ASSERT_TRUE(next.end() <= each.begin() || each.end() <= next.begin());
       }
-      taken.emplace_back(data, size);
+      taken.push_back(next);
     } else if (!taken.empty()) {
       std::swap(taken[random() % taken.size()], taken.back());
-      slabs.give(taken.back().data(), taken.back().size());
+      slabs.give(taken.back());
       taken.pop_back();
     }
   }
-  for (const auto& each : taken) slabs.give(each.data(), each.size());
-  EXPECT_EQ(slabs.take(nbytes), memory.data());
+  for (const auto& each : taken) slabs.give(each);
+  EXPECT_EQ(slabs.take(nbytes).data(), memory.data());
 }
 
 TEST(byte_copies, move_exactly_the_range_at_any_alignment) {

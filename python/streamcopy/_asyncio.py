@@ -1,26 +1,47 @@
-"""`await transfer`. The release thread wakes the loop, so the loop never polls."""
+"""`await transfer`. The core wakes the loop through a descriptor, so the loop never polls."""
 
 import asyncio
-from contextlib import suppress
+import itertools
+from weakref import WeakValueDictionary
 
-from streamcopy._core import Transfer
+from streamcopy._core import Completions, Transfer
 
 
-class _Alarm:
-    """Held like an operand: it rings when the transfer lets it go."""
+class _Waiters:
+    """The tasks of one loop that await transfers."""
 
-    def __init__(self, released: asyncio.Event) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._released = released
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._completions = Completions()
+        self._futures: dict[int, asyncio.Future[None]] = {}
+        self._tokens = itertools.count()
 
-    def __del__(self) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._released.set)
+    async def wait(self, transfer: Transfer) -> None:
+        if not self._futures:
+            self._loop.add_reader(self._completions.fileno(), self._wake)
+        token = next(self._tokens)
+        self._futures[token] = self._loop.create_future()
+        try:
+            self._completions.watch(transfer, token)
+            await self._futures[token]
+        finally:
+            del self._futures[token]
+            if not self._futures:
+                self._loop.remove_reader(self._completions.fileno())
+
+    def _wake(self) -> None:
+        for token in self._completions.take():
+            future = self._futures.get(token)
+            if future is not None and not future.done():
+                future.set_result(None)
+
+
+_by_loop: WeakValueDictionary[int, _Waiters] = WeakValueDictionary()
 
 
 async def completion(transfer: Transfer) -> None:
     if not transfer.done():
-        released = asyncio.Event()
-        transfer._hold(_Alarm(released))
-        await released.wait()
+        loop = asyncio.get_running_loop()
+        waiters = _by_loop.get(id(loop)) or _by_loop.setdefault(id(loop), _Waiters(loop))
+        await waiters.wait(transfer)
     transfer.wait()  # It is done; this reports its error.

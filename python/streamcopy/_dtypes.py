@@ -1,8 +1,10 @@
 """Element types, as NumPy dtypes. `ml_dtypes` supplies those that NumPy lacks."""
 
+import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 _DLPACK_KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _DLPACK_NAMES = {
@@ -67,3 +69,22 @@ def dlpack_code(dtype: np.dtype[Any]) -> int:
 
 def typestr(dtype: np.dtype[Any]) -> str:
     return f"<V{dtype.itemsize}" if _is_extension(dtype) else dtype.str
+
+
+def field_runs(dtype: np.dtype[Any]) -> list[tuple[int, int]]:
+    """The offset and size of each run of bytes in a record's fields; none if they fill it."""
+    used = _bytes_in_fields(dtype)
+    if used.all():
+        return []
+    edges = np.flatnonzero(np.diff(used, prepend=False, append=False)).tolist()
+    runs = [(start, end - start) for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    return runs or [(0, 0)]
+
+
+def _bytes_in_fields(dtype: np.dtype[Any]) -> NDArray[np.bool_]:
+    if dtype.subdtype:
+        return np.tile(_bytes_in_fields(dtype.base), math.prod(dtype.shape))
+    used = np.full(dtype.itemsize, dtype.fields is None)
+    for field, offset, *_ in (dtype.fields or {}).values():
+        used[offset : offset + field.itemsize] |= _bytes_in_fields(field)
+    return used

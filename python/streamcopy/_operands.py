@@ -1,88 +1,93 @@
-"""The rarer ways of reading an operand, and each library's quirks. The bindings call these."""
+"""The rarer ways of reading an operand. The bindings call these."""
 
 import array
-import operator
-import os
 import sys
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streamcopy._libraries import library_of
+
 _DLPACK_DEVICE_TYPES = (2, 13)
-_NO_ORDERING = -1
 
 
-def _library(kind: type) -> str:
-    return kind.__module__.partition(".")[0]
+class Export(NamedTuple):
+    memory: object
+    """A NumPy array or a DLPack capsule."""
+    read_only: bool = False
+    untyped: bool = False
+    also_held: object = None
 
 
-def _is_jax(kind: type) -> bool:
-    return _library(kind) in ("jax", "jaxlib")
-
-
-def _is_torch(kind: type) -> bool:
-    return "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor)
-
-
-def protocol_for(kind: type) -> tuple[object, bool]:
-    """The way in, and whether holding the object holds all that an export would.
-
-    The way in is a capsule with DLPack's C functions, the two functions that
-    `operand::read_attributes` takes, True to try the array interface, or False.
-    """
-    cupy = sys.modules.get("cupy")
-    zero_is_legacy = os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0") == "0"
-    if cupy and kind is cupy.ndarray and zero_is_legacy:
-        # Its array interface costs a quarter of a small copy.
-        attributes = operator.attrgetter("data.ptr", "shape", "dtype", "strides")
-        return (attributes, cupy.cuda.get_current_stream), False
-    if _is_jax(kind):  # Its array interface has no stream, and blocks the host instead.
-        return False, False
-    # An older PyTorch's array interface has no stream either, and refuses `requires_grad`.
-    return getattr(kind, "__dlpack_c_exchange_api__", None) or not _is_torch(kind), _is_torch(kind)
-
-
-def export(thing: Any, name: str, stream: int, ordered: bool) -> tuple[object, bool]:
-    """Return a NumPy array or a DLPack capsule, and whether to treat it as read-only."""
+def export(thing: Any, name: str, stream: int, ordered: bool, is_source: bool) -> Export:
     if isinstance(thing, np.ndarray):
         if "numpy.ma" in sys.modules and isinstance(thing, np.ma.MaskedArray):
             raise TypeError(f"{name} is a masked array; copy its data and its mask apart")
-        return thing, False
+        return Export(thing)
     if isinstance(thing, np.generic):
-        return np.asarray(thing), True
+        return Export(np.asarray(thing), read_only=True)
+    library = library_of(type(thing))
+    if library.has_missing(thing):
+        raise ValueError(f"{name} has missing values; fill them in or drop them first")
     if hasattr(thing, "__dlpack__") and not isinstance(thing, type):
-        immutable = _is_jax(type(thing)) or _library(type(thing)) == "pyarrow"
-        return _capsule(thing, name, stream, ordered), immutable
-    return _from_buffer(thing, name), False
-
-
-def _capsule(thing: Any, name: str, stream: int, ordered: bool) -> object:
-    if _is_torch(type(thing)):
-        refuse_lazy_view(thing, name)
-        thing = thing.detach()
-    consumer: int | None = None
-    if thing.__dlpack_device__()[0] in _DLPACK_DEVICE_TYPES:
-        # JAX would take the -1 for a stream handle.
-        consumer = stream if ordered else None if _is_jax(type(thing)) else _NO_ORDERING
-    try:
+        plain, also_held = library.prepare(thing, name)
         try:
-            return thing.__dlpack__(stream=consumer, max_version=(1, 1))
-        except TypeError:
-            return thing.__dlpack__(stream=consumer)
-    except (BufferError, TypeError) as error:
-        raise TypeError(f"{name} cannot be exported through DLPack: {error}") from error
+            capsule = _capsule(plain, stream if ordered else library.unordered)
+        except (BufferError, TypeError) as error:
+            if is_source and hasattr(thing, "__array__"):
+                with suppress(TypeError, ValueError):  # Such as Arrow's booleans, which are bits.
+                    return Export(_to_numbers(thing, name))
+            raise TypeError(f"{name} cannot be exported through DLPack: {error}") from error
+        return Export(capsule, library.immutable, library.untyped, also_held)
+    if _has_buffer(thing):
+        return Export(_from_buffer(thing, name))
+    if is_source:
+        return Export(_to_numbers(thing, name))
+    raise TypeError(
+        f"{name} is a {type(thing).__name__}; pass an object with the buffer protocol, "
+        "DLPack or __cuda_array_interface__"
+    )
+
+
+def _capsule(thing: Any, stream: int | None) -> object:
+    consumer = stream if thing.__dlpack_device__()[0] in _DLPACK_DEVICE_TYPES else None
+    try:
+        return thing.__dlpack__(stream=consumer, max_version=(1, 1))
+    except TypeError as error:
+        if type(error) is not TypeError:  # The library's own refusal, not an unknown keyword.
+            raise
+        return thing.__dlpack__(stream=consumer)
+
+
+def order_by_dlpack(thing: Any, stream: int) -> None:
+    """Have the producer make the stream wait. An array that DLPack cannot describe is not."""
+    with suppress(Exception):
+        _capsule(thing, stream)
+
+
+def _to_numbers(thing: Any, name: str) -> NDArray[Any]:
+    kind = type(thing).__name__
+    try:
+        values = np.asarray(thing)
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged, or else no array of numbers: {error}") from error
+    except TypeError as error:
+        raise TypeError(f"{name} is a {kind} that NumPy cannot convert: {error}") from error
+    if values.dtype.kind not in "OSUT":
+        return values
+    if values.ndim > 0 and any(each is None for each in values.flat):
+        raise ValueError(f"{name} has missing values (None); fill them in or drop them first")
+    raise TypeError(
+        f"{name} is a {kind}, which NumPy turns into {values.dtype} values; pass numbers, or an "
+        "object with the buffer protocol, DLPack or __cuda_array_interface__"
+    )
 
 
 def _from_buffer(thing: Any, name: str) -> NDArray[Any]:
-    try:
-        view = memoryview(thing)
-    except TypeError:
-        raise TypeError(
-            f"{name} is a {type(thing).__name__}; pass an object with the buffer protocol, "
-            "DLPack or __cuda_array_interface__"
-        ) from None
+    view = memoryview(thing)
     try:
         values = np.asarray(view)
     except (ValueError, TypeError, RuntimeError, BufferError) as error:
@@ -100,26 +105,6 @@ def opaque_dtype(thing: object, interface: dict[str, Any]) -> np.dtype[Any]:
     return own if isinstance(own, np.dtype) and own.itemsize == opaque.itemsize else opaque
 
 
-def refuse_lazy_view(thing: Any, name: str) -> None:
-    if _is_torch(type(thing)) and (thing.is_conj() or thing.is_neg()):
-        raise ValueError(
-            f"{name} is a lazily conjugated or negated view, so its memory holds other values; "
-            "call resolve_conj().resolve_neg() first"
-        )
-
-
-def refuse_field_view(thing: Any, name: str) -> None:
-    """In `records[["x", "z"]]`, what looks like padding is the field `y`."""
-    base = getattr(thing, "base", None)
-    if not isinstance(base, np.ndarray) or not base.dtype.names or base.dtype == thing.dtype:
-        return
-    if sum(thing.dtype[field].itemsize for field in thing.dtype.names) < thing.dtype.itemsize:
-        raise ValueError(
-            f"{name} is a view of some fields, and writing it would overwrite the others; "
-            "copy one field at a time"
-        )
-
-
 def _to_integers(values: Any, name: str, too_large: type[Exception]) -> NDArray[Any]:
     try:
         found = np.asarray(values)
@@ -129,6 +114,8 @@ def _to_integers(values: Any, name: str, too_large: type[Exception]) -> NDArray[
         return found
     if found.size == 0:
         return found.astype(np.int64)
+    if isinstance(values, list | tuple) and None in values:
+        raise TypeError(f"{name}[{values.index(None)}] is missing (None); pass integers")
     if isinstance(values, list | tuple) and all(type(each) is int for each in values):
         position = max(range(len(values)), key=lambda i: abs(values[i]))
         raise too_large(f"{name}[{position}] is {values[position]}, which is out of range")

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -77,9 +76,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _field(document: dict[str, Any], key: str, kind: type) -> Any:
-    if type(document.get(key)) is not kind:
+    value = document.get(key)
+    if kind is int and type(value) in (float, str):  # As an editor or another tool may write it.
+        with suppress(ValueError):
+            value = int(number) if (number := float(str(value))).is_integer() else value
+    if type(value) is not kind:
         raise ValueError(f"its {key!r} is missing or is no {kind.__name__}")
-    return document[key]
+    return value
 
 
 def read(path: Path) -> tuple[Machine, dict[str, int]]:
@@ -119,8 +122,7 @@ def _apply() -> str:
             raise ValueError(f"it was made for {made_for}, and this is {machine}")
     except (OSError, TypeError, ValueError) as error:
         problem = f"{path} is not applied: {error}"
-        with suppress(Warning):  # Even where warnings are errors, a profile never breaks a copy.
-            warnings.warn(f"the streamcopy profile {problem}", RuntimeWarning, stacklevel=4)
+        _settings.warn(f"the streamcopy profile {problem}")
         return problem
     for name, value in values.items():
         _core.set_setting(name, value, True)

@@ -1,11 +1,22 @@
 """Settings. The core keeps them, and knows their names, ranges and spellings."""
 
+import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, SupportsIndex
 
 from streamcopy import _core
 from streamcopy._types import CudaError
+
+_PREFIX = "STREAMCOPY_"
+_OTHER_VARIABLES = [
+    "DRIVER",
+    "PROFILE",
+    "SIM_DEVICES",
+    "SIM_VERSION",
+    "TEST_EXAMPLES",
+]
 
 
 class Setting(NamedTuple):
@@ -24,7 +35,27 @@ def settings() -> dict[str, Setting]:
     return {row[0]: Setting(*row[1:]) for row in _core.settings()}
 
 
+def warn(message: str) -> None:
+    """Even where warnings are errors, a setting never breaks a copy."""
+    with suppress(Warning):
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def warn_of_unknown_variables() -> None:
+    known = [row[0].upper() for row in _core.settings()] + _OTHER_VARIABLES
+    for variable in os.environ:
+        name = variable.upper().removeprefix(_PREFIX)
+        if name == variable.upper() or variable.removeprefix(_PREFIX) in known:
+            continue
+        from difflib import get_close_matches
+
+        nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
+        warn(f"{variable} is ignored, as it is no setting; did you mean {_PREFIX}{nearest}?")
+
+
 def parse(name: str, value: object) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     if not isinstance(value, str | SupportsIndex):
         raise TypeError(f"{name} is {value!r}; pass an integer, a bool or text such as '128KiB'")
     return _core.parse_setting(name, str(value))

@@ -4,7 +4,7 @@ import atexit
 import sys
 import threading
 
-from streamcopy import _core, _profiles
+from streamcopy import _core, _profiles, _settings
 
 _lock = threading.RLock()
 _started = False
@@ -16,25 +16,9 @@ def start() -> None:
     with _lock:
         if _started:
             return
-        _start_release_thread()
+        if not sys.is_finalizing():
+            _core.start_releases()
+            atexit.register(_core.stop_releases)
         _started = True
+        _settings.warn_of_unknown_variables()
         _profiles.apply()
-
-
-def _start_release_thread() -> None:
-    if sys.is_finalizing():
-        return
-    thread = threading.Thread(target=_core.run_releases, name="streamcopy-release", daemon=True)
-
-    def stop() -> None:
-        if not _core.forked_after_use():
-            _core.stop_releases()
-            thread.join(timeout=1)
-
-    try:
-        thread.start()
-    except RuntimeError:
-        if threading.main_thread().is_alive():
-            raise
-        return  # The interpreter is exiting, so what we hold may as well leak.
-    atexit.register(stop)

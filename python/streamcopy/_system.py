@@ -7,9 +7,7 @@ from streamcopy import _core
 SIMULATOR_NOTICE = "This is the simulator: no GPU is used, and no timing here is a GPU's."
 
 
-class Stats(NamedTuple):
-    """Counters for the whole process."""
-
+class _Counters(NamedTuple):
     pending: int
     """Transfers whose operands are not yet released."""
     staging_bytes: int
@@ -23,9 +21,23 @@ class Stats(NamedTuple):
     """Staging workers started."""
 
 
+class Stats(_Counters):
+    """Counters for the whole process."""
+
+    device_reserved: int = 0
+    """Device memory taken from the driver, in use or not. It is no member of the tuple."""
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, device_reserved={self.device_reserved})"
+
+
 def stats() -> Stats:
     """Read the counters. It needs no driver."""
-    return Stats(*_core.stats())
+    _core.settle()
+    *counters, device_reserved = _core.counters()
+    now = Stats(*counters)
+    now.device_reserved = device_reserved
+    return now
 
 
 class Driver(NamedTuple):

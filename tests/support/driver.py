@@ -7,7 +7,12 @@ from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
 
 from streamcopy import _system
 
-VERSIONS = {"cuStreamBeginCapture": 10010, "cuStreamGetCaptureInfo": 11030}
+VERSIONS = {
+    "cuStreamBeginCapture": 10010,
+    "cuStreamGetCaptureInfo": 11030,
+    "cuGreenCtxCreate": 12040,
+    "cuCtxFromGreenCtx": 12040,
+}
 
 
 @functools.cache
@@ -32,6 +37,15 @@ def _make(name, *arguments):
 def synchronize_holding_the_gil(handle):
     address = ctypes.cast(_function("cuStreamSynchronize"), c_void_p).value
     assert ctypes.PYFUNCTYPE(ctypes.c_int, c_void_p)(address)(handle) == 0
+
+
+@contextmanager
+def primary_context():
+    call("cuCtxPushCurrent", c_void_p(_make("cuDevicePrimaryCtxRetain", 0)))
+    try:
+        yield
+    finally:
+        _make("cuCtxPopCurrent")
 
 
 def create_stream(blocking=False):

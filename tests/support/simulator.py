@@ -41,7 +41,7 @@ class Log(list):
         return [size for each, size, _ in self if each == name]
 
     def queued(self):
-        return {name for name, _, _ in self} - {"cuPointerGetAttributes", "piece"}
+        return {name for name, _, _ in self} - {"cuPointerGetAttributes", "cuEventRecord", "piece"}
 
 
 @contextmanager

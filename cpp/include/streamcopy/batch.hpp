@@ -15,6 +15,12 @@ struct piece {
   std::size_t nbytes{};
 };
 
+/// Some bytes of each row.
+struct row_part {
+  std::size_t offset_bytes{};
+  std::size_t nbytes{};
+};
+
 enum class kernel_use : std::uint8_t {
   automatic,  ///< By count, size and direction.
   never,      ///< Keep the SMs free.
@@ -29,7 +35,10 @@ struct batch_options {
   /// Gaps of under 256 bytes between consecutive destinations may be overwritten, so that staged
   /// pieces travel as one transfer.
   bool padded_destinations{};
-  plan* explain_only{};  ///< If set, receives the route, and nothing is queued.
+  plan* explain_only{};               ///< If set, receives the route, and nothing is queued.
+  std::span<const buffer_id> kept{};  ///< Buffers whose memory bare addresses point into.
+  bool wait_producer{true};           ///< As in `copy_options`.
+  std::span<const row_part> parts{};  ///< If given, `copy_rows` leaves the rest of a row alone.
 };
 
 /// Copies independent pairs, in no fixed order among themselves, with the promises of `copy`.
@@ -49,6 +58,8 @@ struct row_index {
   std::ptrdiff_t stride_bytes{8};
   std::uint8_t item_bytes{8};  ///< 1, 2, 4 or 8.
   bool is_signed{true};
+  bool on_device{};  ///< As in `view`.
+  buffer_id within{};
 };
 
 struct rows {
@@ -57,6 +68,8 @@ struct rows {
   std::ptrdiff_t pitch_bytes{};
   std::optional<row_index> index{};  ///< Without one, rows 0, 1, 2...
   bool on_device{};                  ///< As in `view`.
+  buffer_id within{};
+  bool* was_read{};  ///< As in `view`.
 };
 
 /// Copies row `src.index[i]` to row `dst.index[i]`. Host indices are checked for range, repeats

@@ -3,10 +3,15 @@
 #include <streamcopy/export.hpp>
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <string>
 
 namespace streamcopy {
+
+namespace detail {
+class context_scope;
+}
 
 struct driver_info {
   int version{};  ///< 13000 for CUDA 13.0.
@@ -35,6 +40,21 @@ struct device_info {
 
 /// The device of the calling thread's context, or 0 if it has none.
 [[nodiscard]] STREAMCOPY_API int current_device();
+
+/// The device that an address is on, or nothing for host memory.
+[[nodiscard]] STREAMCOPY_API std::optional<int> device_of_address(const void* address);
+
+/// While it lives, a device's primary context is current on the calling thread.
+class STREAMCOPY_API use_device {
+ public:
+  explicit use_device(int device);
+  ~use_device();
+  use_device(const use_device&) = delete;
+  use_device& operator=(const use_device&) = delete;
+
+ private:
+  std::unique_ptr<detail::context_scope> scope_;
+};
 
 /// Does the slow parts of first use now: loads the kernel, pins a staging slab, starts the workers.
 /// Loading waits for running GPU work. Returns why the kernel is unavailable, or an empty string.

@@ -12,6 +12,7 @@ namespace streamcopy {
 struct word {
   void* address{};
   bool wide{};
+  buffer_id within{};
 
   word(void* at, bool is_wide) noexcept : address{at}, wide{is_wide} {}
   word(std::uint32_t* at) noexcept : address{at} {}

@@ -36,11 +36,14 @@ struct statistics {
   std::size_t staging_bytes{};   ///< Pinned for staging, in use or not.
   std::size_t staging_in_use{};  ///< The part that transfers hold now.
   std::size_t pinned_bytes{};    ///< Pinned for `allocate_pinned`, in use or not.
-  std::size_t device_in_use{};   ///< Live bytes from `allocate_device`.
+  std::size_t device_in_use{};   ///< In buffers, and from `allocate_device`.
   std::size_t events{};          ///< Events in existence; they are reused.
   std::size_t threads{};         ///< Staging workers started.
 };
 
 [[nodiscard]] STREAMCOPY_API statistics stats();
+
+/// Device memory taken from the driver, in use or not.
+[[nodiscard]] STREAMCOPY_API std::size_t device_reserved();
 
 }  // namespace streamcopy

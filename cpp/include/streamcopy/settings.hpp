@@ -23,6 +23,8 @@ enum class setting : std::uint8_t {
   download_kernel_max_size,
   device_kernel_min_pieces,
   device_kernel_max_size,
+  pinned_cache,
+  device_cache,
 };
 
 /// Where a value came from. A later one wins.

@@ -13,7 +13,8 @@ namespace streamcopy {
 
 namespace detail {
 class relaxed_mode;
-}
+class owned_stream;
+}  // namespace detail
 
 using stream_handle = CUstream_st*;
 
@@ -84,6 +85,25 @@ class STREAMCOPY_API stream {
  private:
   stream_handle handle_{};
   int device_{};
+  std::shared_ptr<detail::owned_stream> owned_;
+};
+
+/// Whether the handle is that of a live `stream`.
+[[nodiscard]] STREAMCOPY_API bool is_own_stream(stream_ref handle);
+
+/// Vouches for a handle after the call that it was passed to. Default streams and our own need
+/// none. Any other handle without one is never used again until it is passed in again.
+class STREAMCOPY_API stream_keeper {
+ public:
+  enum class state : std::uint8_t { open, closed, unknown_on_this_thread };
+
+  virtual ~stream_keeper() = default;
+
+  /// Called on the program's threads, under no lock.
+  [[nodiscard]] virtual state ask() const noexcept = 0;
+
+  /// For a stream that outlives every buffer that it takes.
+  [[nodiscard]] static const std::shared_ptr<const stream_keeper>& lasting();
 };
 
 /// While it lives, the calling thread may allocate, free and wait without invalidating a capture.
@@ -102,8 +122,9 @@ class STREAMCOPY_API relaxed_capture {
 STREAMCOPY_API void synchronize(stream_ref stream);
 
 /// Whether work on the stream goes into a graph. True for the legacy stream while a blocking
-/// stream captures, since using it then would invalidate that capture.
-[[nodiscard]] STREAMCOPY_API bool is_capturing(stream_ref stream);
+/// stream captures, since using it then would invalidate that capture. `device` says whose default
+/// stream is meant.
+[[nodiscard]] STREAMCOPY_API bool is_capturing(stream_ref stream, std::optional<int> device = {});
 
 /// The device that the stream runs on.
 [[nodiscard]] STREAMCOPY_API int device_of(stream_ref stream);

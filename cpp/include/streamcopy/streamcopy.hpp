@@ -1,6 +1,7 @@
 #pragma once
 
 #include <streamcopy/batch.hpp>
+#include <streamcopy/buffer.hpp>
 #include <streamcopy/copy.hpp>
 #include <streamcopy/device.hpp>
 #include <streamcopy/error.hpp>

@@ -5,6 +5,8 @@
 
 #include <chrono>
 #include <cstdint>
+#include <exception>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -13,7 +15,7 @@ namespace streamcopy {
 
 namespace detail {
 class lane;
-class guard;
+class late_error;
 struct transfer_access;
 }  // namespace detail
 
@@ -45,18 +47,24 @@ class STREAMCOPY_API transfer {
   [[nodiscard]] bool wait_for(std::chrono::nanoseconds timeout) const;
   void wait() const;
 
+  /// What `wait` would throw, or null. Only for a transfer that is done.
+  [[nodiscard]] std::exception_ptr error() const;
+
+  /// Calls `next(error())` once it is done: at once, or on whichever thread finds it so. `next`
+  /// may not block, throw, or call CUDA.
+  void on_completion(std::function<void(std::exception_ptr)> next) const;
+
   /// Keeps one more object until this point has passed.
   void hold(owner extra) const;
 
   friend bool operator==(const transfer&, const transfer&) = default;
 
  private:
-  friend class detail::guard;
   friend struct detail::transfer_access;
 
   std::shared_ptr<detail::lane> lane_;
   std::uint64_t ticket_{};
-  std::shared_ptr<const std::uint64_t> bad_index_;  // Written by the kernel: position + 1.
+  std::shared_ptr<const detail::late_error> late_error_;
   bool captured_{};
 };
 

@@ -1,10 +1,24 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <optional>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace streamcopy {
+
+class buffer;
+
+namespace detail {
+class buffer_state;
+}
+
+/// Names a `buffer` without keeping it, so that a call follows its history and adds to it.
+struct buffer_id {
+  detail::buffer_state* state{};
+};
 
 struct dimension {
   std::size_t extent{};
@@ -17,19 +31,42 @@ struct view {
   void* data{};
   std::size_t run_bytes{};
   std::vector<dimension> dimensions{};
-  bool on_device{};  ///< If set, an address that CUDA does not know is an error, not host memory.
+  /// If set, an address that CUDA does not know is an error, unless the GPU can reach all host
+  /// memory. There it is read in stream order.
+  bool on_device{};
   /// For memory from `allocate_device`: its device. `copy` then need not ask the driver about it.
   std::optional<int> allocated_on{};
+  buffer_id within{};
+  bool read_only{};  ///< It was made from const memory, and is refused as a destination.
+  /// For a source: set to true if the call reads it before returning, so that it need not be held.
+  bool* was_read{};
 
   view() = default;
   view(const void* address, std::size_t nbytes)
-      : data{const_cast<void*>(address)}, run_bytes{nbytes} {}
+      : data{const_cast<void*>(address)}, run_bytes{nbytes}, read_only{address != nullptr} {}
+  template <class T>
+    requires(!std::is_const_v<T>)
+  view(T* address, std::size_t nbytes) : data{address}, run_bytes{nbytes} {}
 
   [[nodiscard]] std::size_t nbytes() const noexcept {
     std::size_t total = run_bytes;
     for (const auto& each : dimensions) total *= each.extent;
     return total;
   }
+};
+
+/// A view to write to. One made from a const pointer or a const buffer does not compile.
+struct destination : view {
+  destination() = default;
+  destination(void* address, std::size_t nbytes) : view{address, nbytes} {}
+
+  template <std::convertible_to<view> Memory>
+    requires(!std::same_as<std::remove_reference_t<Memory>, const buffer>)
+  destination(Memory&& memory)  // NOLINT(bugprone-forwarding-reference-overload)
+      : view{as_view(std::forward<Memory>(memory))} {}
+
+ private:
+  static view as_view(view memory) noexcept { return memory; }
 };
 
 }  // namespace streamcopy

@@ -1,5 +1,6 @@
 #include "driver/context.hpp"
 
+#include "driver/api.hpp"
 #include "driver/thread_exit.hpp"
 #include "support/message.hpp"
 
@@ -12,6 +13,7 @@ namespace {
 
 constexpr int most_devices = 128;
 std::array<std::atomic<CUcontext>, most_devices> primaries{};
+std::atomic<int> first_device{-1};
 
 // A call that only restores the thread's state has nobody to report a failure to, so it retries.
 template <class Call>
@@ -45,6 +47,8 @@ CUcontext primary_context(int device) {
     const relaxed_mode relaxed;
     cu().DevicePrimaryCtxRetain(&context, device);
     primaries[device] = context;
+    int none = -1;
+    first_device.compare_exchange_strong(none, device);
   }
   return context;
 }
@@ -53,18 +57,17 @@ bool is_primary(CUcontext context) noexcept {
   return std::ranges::any_of(primaries, [&](const auto& each) { return each == context; });
 }
 
-int device_attribute(int device, int attribute) {
-  int value = 0;
-  cu().DeviceGetAttribute(&value, static_cast<CUdevice_attribute>(attribute), device);
-  return value;
-}
+int first_device_in_use() noexcept { return std::max(first_device.load(), 0); }
 
-relaxed_mode::relaxed_mode(const driver_api& api) : api_{api} {
-  api_.ThreadExchangeStreamCaptureMode(&other_);
+relaxed_mode::relaxed_mode() : api_{cu()} {
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  api_.ThreadExchangeStreamCaptureMode(&mode);
+  other_ = mode;
 }
 
 relaxed_mode::~relaxed_mode() {
-  restore([&] { return api_.ThreadExchangeStreamCaptureMode.raw(&other_); });
+  auto mode = static_cast<CUstreamCaptureMode>(other_);
+  restore([&] { return api_.ThreadExchangeStreamCaptureMode.raw(&mode); });
 }
 
 context_scope::context_scope(CUcontext wanted) : api_{cu()} {
@@ -90,8 +93,12 @@ CUcontext context_of(stream_ref stream, std::optional<int> device) {
   if (stream.is_default()) {
     context = default_context(device);
     if (!stream.is_legacy()) drain_at_thread_exit(context);
+  } else if (const auto& api = cu(); api.StreamGetContexts.raw != nullptr) {
+    CUgreenCtx green = nullptr;
+    api.StreamGetContexts(stream.get(), &context, &green);
+    if (green != nullptr) api.CtxFromGreenCtx(&context, green);  // Its events must be made there.
   } else {
-    cu().StreamGetCtx(stream.get(), &context);
+    api.StreamGetCtx(stream.get(), &context);
   }
   return context;
 }
@@ -142,6 +149,13 @@ std::uint64_t stream_scope::id() const {
 std::uint64_t stream_scope::context_id() const {
   unsigned long long id = 0;
   cu().CtxGetId(context_, &id);
+  return id;
+}
+
+std::uint64_t stream_scope::capture_id() const {
+  CUstreamCaptureStatus state{};
+  cuuint64_t id = 0;
+  cu().StreamGetCaptureInfo(handle(), &state, &id, nullptr, nullptr, nullptr);
   return id;
 }
 

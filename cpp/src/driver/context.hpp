@@ -1,46 +1,53 @@
 #pragma once
 
-#include "driver/driver.hpp"
+#include "driver/errors.hpp"
 #include "support/basics.hpp"
 
 #include <streamcopy/plan.hpp>
 #include <streamcopy/stream.hpp>
 
 #include <cstdint>
+#include <exception>
 #include <optional>
 
+struct CUctx_st;
+
 namespace streamcopy::detail {
+
+struct driver_api;
+
+using context_handle = CUctx_st*;
 
 /// Throws if there is no such device.
 void check_device(int device);
 
 /// A device's primary context, retained for the life of the process.
-[[nodiscard]] CUcontext primary_context(int device);
+[[nodiscard]] context_handle primary_context(int device);
 
 /// Whether `primary_context` has returned this one.
-[[nodiscard]] bool is_primary(CUcontext context) noexcept;
+[[nodiscard]] bool is_primary(context_handle context) noexcept;
 
-[[nodiscard]] int device_attribute(int device, int attribute);
+/// The first device that `primary_context` was asked for, or else 0.
+[[nodiscard]] int first_device_in_use() noexcept;
 
 /// Puts the thread in relaxed capture mode, in which our calls cannot invalidate a capture.
 class relaxed_mode : immovable {
  public:
-  explicit relaxed_mode(const driver_api& api = cu());
+  relaxed_mode();
   ~relaxed_mode();
 
  private:
   const driver_api& api_;
-  CUstreamCaptureMode other_{CU_STREAM_CAPTURE_MODE_RELAXED};
+  int other_;
 };
 
-/// For destructors: runs `destroy(api)` in relaxed mode, unless the process is exiting or forked.
+/// For destructors: runs `destroy()` in relaxed mode, unless the process is exiting or forked.
 template <class Destroy>
 void destroy_relaxed(Destroy destroy) noexcept {
-  const auto* api = cu_if_usable();
-  for (int tries = 0; api != nullptr && tries < 2; ++tries) {
+  for (int tries = 0; driver_usable() && tries < 2; ++tries) {
     try {
-      const relaxed_mode relaxed{*api};
-      destroy(*api);
+      const relaxed_mode relaxed;
+      destroy();
       return;
     } catch (const std::exception&) {
       continue;
@@ -51,7 +58,7 @@ void destroy_relaxed(Destroy destroy) noexcept {
 /// Makes a context current, and puts the thread's own back afterwards.
 class context_scope : immovable {
  public:
-  explicit context_scope(CUcontext wanted);
+  explicit context_scope(context_handle wanted);
   ~context_scope();
 
  private:
@@ -69,15 +76,16 @@ struct device_scope {
 
 /// The context that a stream runs in. A default stream means the one of `device` if given, else of
 /// the thread's context, else of device 0.
-[[nodiscard]] CUcontext context_of(stream_ref stream, std::optional<int> device = {});
+[[nodiscard]] context_handle context_of(stream_ref stream, std::optional<int> device = {});
 
 /// One call's hold on a stream: its context is current, and its facts are known.
 class stream_scope : immovable {
  public:
   explicit stream_scope(stream_ref stream, std::optional<int> device = {});
 
-  [[nodiscard]] CUstream handle() const noexcept { return stream_.get(); }
-  [[nodiscard]] CUcontext context() const noexcept { return context_; }
+  [[nodiscard]] stream_ref ref() const noexcept { return stream_; }
+  [[nodiscard]] stream_handle handle() const noexcept { return stream_.get(); }
+  [[nodiscard]] context_handle context() const noexcept { return context_; }
   [[nodiscard]] bool capturing() const noexcept { return capturing_; }
   [[nodiscard]] stream_facts facts() const noexcept { return {stream_.is_legacy(), capturing_}; }
   [[nodiscard]] int device() const;
@@ -85,6 +93,8 @@ class stream_scope : immovable {
   [[nodiscard]] std::uint64_t id() const;
   /// Unlike the context's handle, never reused.
   [[nodiscard]] std::uint64_t context_id() const;
+  /// Names the capture that the stream is part of.
+  [[nodiscard]] std::uint64_t capture_id() const;
   [[nodiscard]] bool idle() const;
 
   /// Throws if the stream captures, naming what was tried.
@@ -93,16 +103,16 @@ class stream_scope : immovable {
  private:
   stream_ref stream_;
   relaxed_mode relaxed_;
-  CUcontext context_;
+  context_handle context_;
   context_scope current_;
   bool capturing_;
 };
 
 /// Whether the stream captures; its context must be current. Throws for the legacy stream while a
 /// blocking stream captures, since any use of it would invalidate that capture.
-[[nodiscard]] bool query_capture(CUstream stream);
+[[nodiscard]] bool query_capture(stream_handle stream);
 
 /// The same, but answers true where `query_capture` throws for a capture's sake.
-[[nodiscard]] bool touches_capture(CUstream stream);
+[[nodiscard]] bool touches_capture(stream_handle stream);
 
 }  // namespace streamcopy::detail

@@ -37,9 +37,20 @@
   X(MemPoolSetAccess, 11020)                \
   X(MemPoolTrimTo, 11020)                   \
   X(MemAllocFromPoolAsync, 11020)           \
+  X(MemPoolGetAttribute, 11020)             \
+  X(MemGetAllocationGranularity, 10020)     \
+  X(MemAddressReserve, 10020)               \
+  X(MemAddressFree, 10020)                  \
+  X(MemCreate, 10020)                       \
+  X(MemRelease, 10020)                      \
+  X(MemMap, 10020)                          \
+  X(MemUnmap, 10020)                        \
+  X(MemSetAccess, 10020)                    \
   X(PointerGetAttributes, 7000)             \
   X(MemcpyAsync, 4000)                      \
   X(Memcpy3DAsync, 3020)                    \
+  X(MemcpyPeerAsync, 4000)                  \
+  X(Memcpy3DPeerAsync, 4000)                \
   X(StreamCreate, 2000)                     \
   X(StreamDestroy, 4000)                    \
   X(StreamGetCtx, 9020)                     \

@@ -1,6 +1,7 @@
 #include "driver/pointers.hpp"
 
-#include "driver/driver.hpp"
+#include "driver/api.hpp"
+#include "driver/devices.hpp"
 #include "support/basics.hpp"
 #include "support/message.hpp"
 
@@ -43,11 +44,6 @@ memory_facts look_up(std::uintptr_t address) {
 
 }  // namespace
 
-std::ostream& operator<<(std::ostream& out, const operand_name& name) {
-  out << name.base;
-  return name.index != operand_name::no_index ? out << '[' << name.index << ']' : out;
-}
-
 memory_facts inspect(std::uintptr_t address, std::size_t nbytes, operand_name name,
                      bool on_device) {
   if (address == 0) refuse(name, " is a null address with ", nbytes, " bytes; pass real memory");
@@ -56,6 +52,7 @@ memory_facts inspect(std::uintptr_t address, std::size_t nbytes, operand_name na
   const memory_facts facts = look_up(address);
   if (facts.kind == memory_kind::pageable) {
     if (!on_device) return facts;
+    if (traits_of(current_device()).reaches_pageable_memory) return {.device_writes = true};
     refuse(name, " claims to be device memory, but CUDA does not know its address ",
            reinterpret_cast<void*>(address), "; it may have been freed");
   }
@@ -72,6 +69,7 @@ memory_facts inspect(std::uintptr_t address, std::size_t nbytes, operand_name na
 const memory_facts& memory_cache::find(std::uintptr_t address, std::size_t nbytes,
                                        operand_name name, bool on_device) {
   static constexpr memory_facts partly_pinned{.partly_pinned = true};
+  static constexpr memory_facts system_memory{.device_writes = true};
   const auto candidate = known_.upper_bound(address);
   if (candidate != known_.end() && candidate->second.covers(address, nbytes)) {
     return candidate->second;
@@ -79,14 +77,14 @@ const memory_facts& memory_cache::find(std::uintptr_t address, std::size_t nbyte
   const memory_facts facts = detail::inspect(address, nbytes, name, on_device);
   if (facts.kind != memory_kind::pageable)
     return known_.try_emplace(facts.end, facts).first->second;
+  if (facts.device_writes) return system_memory;
   return facts.partly_pinned ? partly_pinned : pageable_memory;
 }
 
 std::optional<int> implied_device(stream_ref stream, const void* dst, const void* src) {
   if (!stream.is_default() || cu().info.device_count == 1) return {};
   for (const void* each : {dst, src}) {
-    const memory_facts facts = each != nullptr ? look_up(address_of(each)) : memory_facts{};
-    if (facts.kind == memory_kind::device) return facts.device;
+    if (const auto device = device_of_address(each)) return device;
   }
   return {};
 }
@@ -100,3 +98,9 @@ bool in_stream_ordered_pool(std::uintptr_t address) {
 }
 
 }  // namespace streamcopy::detail
+
+std::optional<int> streamcopy::device_of_address(const void* address) {
+  using namespace detail;
+  const memory_facts facts = address != nullptr ? look_up(address_of(address)) : memory_facts{};
+  return facts.kind == memory_kind::device ? std::optional{facts.device} : std::nullopt;
+}

@@ -1,6 +1,6 @@
 #include "driver/thread_exit.hpp"
 
-#include "driver/context.hpp"
+#include "driver/api.hpp"
 #include "support/waiting.hpp"
 
 #include <unistd.h>
@@ -37,7 +37,7 @@ struct used_contexts : immovable {
     if (gettid() == getpid()) return;
     const auto deadline = clock::now() + 10s;
     for (CUcontext each : all) {
-      destroy_relaxed([&](const driver_api& api) { drain(api, each, deadline); });
+      destroy_relaxed([&] { drain(cu(), each, deadline); });
     }
   }
 };

@@ -30,6 +30,8 @@ struct pending_wait : immovable {
 
 std::shared_ptr<const void> register_wait() { return std::make_shared<pending_wait>(); }
 
+bool wait_is_pending() noexcept { return gate > 0; }
+
 blocking_permit::blocking_permit() : granted_{enter(-1)} {}
 
 blocking_permit::~blocking_permit() {

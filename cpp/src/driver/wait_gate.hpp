@@ -13,6 +13,8 @@ namespace streamcopy::detail {
 /// way, it first waits for that to end.
 [[nodiscard]] std::shared_ptr<const void> register_wait();
 
+[[nodiscard]] bool wait_is_pending() noexcept;
+
 /// Permission for such a blocking call. It is false while a memory wait is pending.
 class blocking_permit : immovable {
  public:

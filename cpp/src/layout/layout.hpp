@@ -18,6 +18,8 @@ struct axis {
 
 enum class side : std::uint8_t { dst, src };
 
+constexpr side other(side one) noexcept { return one == side::dst ? side::src : side::dst; }
+
 struct byte_range {
   std::uintptr_t begin;
   std::size_t nbytes;

@@ -1,6 +1,6 @@
 #include "layout/overlap.hpp"
 
-#include "support/message.hpp"
+#include "support/waiting.hpp"
 
 #include <algorithm>
 #include <numeric>
@@ -67,7 +67,11 @@ void refuse_overlap(const layout& what) {
 }
 
 destination_set::destination_set(std::vector<tagged_range> ranges) : sorted_{std::move(ranges)} {
-  const auto begin_of = [](const tagged_range& each) { return each.range.begin; };
+  long_loop sorting;
+  const auto begin_of = [&](const tagged_range& each) {
+    sorting.step();
+    return each.range.begin;
+  };
   if (!std::ranges::is_sorted(sorted_, {}, begin_of)) std::ranges::sort(sorted_, {}, begin_of);
 }
 
@@ -86,6 +90,83 @@ std::optional<std::size_t> destination_set::meeting(byte_range range) const {
       [](const tagged_range& each) { return each.range.begin + each.range.nbytes; });
   if (found == sorted_.end() || !found->range.meets(range)) return {};
   return found->tag;
+}
+
+void pair_set::add(const layout& pair, std::size_t position) {
+  if (pair.contiguous()) {
+    add_ranges(pair.bounds(side::dst), pair.bounds(side::src), position);
+  } else {
+    views_.emplace_back(pair, position);
+  }
+}
+
+void pair_set::add_ranges(byte_range dst, byte_range src, std::size_t position) {
+  written_.push_back({dst, position});
+  read_.push_back({src, position});
+}
+
+bool pair_set::bounds_are_apart() const {
+  pair_set outer = *this;
+  for (const auto& [pair, position] : views_) {
+    outer.add_ranges(pair.bounds(side::dst), pair.bounds(side::src), position);
+  }
+  const destination_set destinations{std::move(outer.written_)};
+  return !destinations.collision() && std::ranges::none_of(outer.read_, [&](const auto& each) {
+    return destinations.meeting(each.range).has_value();
+  });
+}
+
+/// True for the columns of one table, when no source lies within the table.
+bool pair_set::columns_are_apart() const {
+  std::ptrdiff_t common = 0;
+  std::uintptr_t begin = UINTPTR_MAX;
+  std::uintptr_t end = 0;
+  for (const auto& [pair, position] : views_) {
+    for (const auto& each : pair.axes) common = std::gcd(common, each.dst_stride);
+    const byte_range bounds = pair.bounds(side::dst);
+    begin = std::min(begin, bounds.begin);
+    end = std::max(end, bounds.begin + bounds.nbytes);
+  }
+  if (!written_.empty() || common == 0) return false;
+  const auto period = static_cast<std::size_t>(common);
+  std::vector<tagged_range> columns;
+  for (const auto& [pair, position] : views_) {
+    const std::size_t offset = (address_of(pair.dst) - begin) % period;
+    if (offset + pair.run_bytes > period || pair.bounds(side::src).meets({begin, end - begin})) {
+      return false;
+    }
+    columns.push_back({{offset, pair.run_bytes}, position});
+  }
+  return !destination_set{std::move(columns)}.collision();
+}
+
+void pair_set::refuse_dependence() {
+  if (!views_.empty() && (bounds_are_apart() || columns_are_apart())) return;
+  long_loop loop;
+  for (const auto& view : views_) {
+    const layout& pair = view.first;
+    if (read_.size() + (pair.nbytes() / pair.run_bytes) > 4 * most_runs_compared) {
+      refuse("srcs[", view.second, "] and dsts[", view.second, "] are views of ",
+             pair.nbytes() / pair.run_bytes, " separate runs, too many to check for overlap in a ",
+             "batch; copy them on their own");
+    }
+    for_each_point(pair, pair.axes, [&](std::byte* dst, const std::byte* src) {
+      loop.step();
+      add_ranges({address_of(dst), pair.run_bytes}, {address_of(src), pair.run_bytes}, view.second);
+    });
+  }
+  const destination_set destinations{std::move(written_)};
+  if (const auto pair = destinations.collision()) {
+    refuse("dsts[", pair->first, "] and dsts[", pair->second, "] overlap; pieces are copied in no ",
+           "fixed order, so use separate calls");
+  }
+  for (const auto& [range, tag] : read_) {
+    loop.step();
+    if (const auto writer = destinations.meeting(range)) {
+      refuse("srcs[", tag, "] overlaps dsts[", *writer, "]; pieces are copied in no fixed order, ",
+             "so use separate calls");
+    }
+  }
 }
 
 }  // namespace streamcopy::detail

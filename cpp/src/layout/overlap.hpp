@@ -1,11 +1,15 @@
 #pragma once
 
-#include "driver/pointers.hpp"
 #include "layout/layout.hpp"
+#include "support/message.hpp"
 
 #include <optional>
 
 namespace streamcopy::detail {
+
+inline void refuse_read_only(const view& dst, operand_name name) {
+  if (dst.read_only) refuse(name, " was made from const memory; pass writable memory");
+}
 
 /// Throws if the destination has two elements in one place, as a broadcast view has.
 void refuse_repeated_destination(const layout& what, operand_name dst);
@@ -31,6 +35,25 @@ class destination_set {
 
  private:
   std::vector<tagged_range> sorted_;
+};
+
+/// The pairs of a batch, to be checked against each other.
+class pair_set {
+ public:
+  void add(const layout& pair, std::size_t position);
+
+  /// Throws if two destinations overlap, or a source and a destination. Views are compared run by
+  /// run only if their bounds meet something.
+  void refuse_dependence();
+
+ private:
+  void add_ranges(byte_range dst, byte_range src, std::size_t position);
+  [[nodiscard]] bool bounds_are_apart() const;
+  [[nodiscard]] bool columns_are_apart() const;
+
+  std::vector<tagged_range> written_;
+  std::vector<tagged_range> read_;
+  std::vector<std::pair<layout, std::size_t>> views_;
 };
 
 }  // namespace streamcopy::detail

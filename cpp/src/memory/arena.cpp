@@ -6,27 +6,33 @@
 
 namespace streamcopy::detail {
 
-std::byte* arena::take(std::size_t nbytes) {
+// Nodes are moved instead of freed and made again: this is on the path of every small upload.
+
+arena::range arena::cut(std::set<sized_range>::iterator free, std::size_t nbytes) {
+  const auto [room, start] = *free;
+  if (room > usual_slab_bytes_) nbytes = room;
+  const auto ending = by_end_.find(start + room);
+  if (nbytes == room) {
+    by_size_.erase(free);
+    by_end_.erase(ending);
+  } else {
+    auto node = by_size_.extract(free);
+    node.value() = {room - nbytes, start + nbytes};
+    by_size_.insert(std::move(node));
+    ending->second += nbytes;
+  }
+  taken_bytes_.store(taken_bytes_ + nbytes, std::memory_order_relaxed);
+  return {start, nbytes};
+}
+
+arena::range arena::take(std::size_t nbytes) {
   nbytes = round_up(nbytes, alignment);
   const std::scoped_lock lock{mutex_};
-  for (auto& [base, each] : slabs_) {
-    // A small range must not keep a large slab from being reused or freed.
-    if (each.largest_free < nbytes || each.nbytes > std::max(usual_slab_bytes_, 2 * nbytes))
-      continue;
-    std::size_t largest = 0;
-    for (auto range = each.free.begin(); range != each.free.end(); ++range) {
-      const auto [end, start] = *range;
-      largest = std::max(largest, end - start);
-      if (end - start < nbytes) continue;
-      range->second += nbytes;
-      if (range->second == end) each.free.erase(range);
-      each.taken += nbytes;
-      taken_bytes_ += nbytes;
-      return base + start;
-    }
-    each.largest_free = largest;
+  const auto tightest = by_size_.lower_bound({nbytes, nullptr});
+  if (tightest == by_size_.end() || tightest->first > std::max(usual_slab_bytes_, 2 * nbytes)) {
+    return {};
   }
-  return nullptr;
+  return cut(tightest, nbytes);
 }
 
 std::size_t arena::slab_bytes_for(std::size_t nbytes) const noexcept {
@@ -34,47 +40,71 @@ std::size_t arena::slab_bytes_for(std::size_t nbytes) const noexcept {
   return round_up(nbytes, std::bit_floor(nbytes) / 16);  // Few sizes, so that slabs get reused.
 }
 
-void arena::add(std::byte* base, std::size_t slab_bytes, std::size_t taken_bytes) {
-  slab fresh{slab_bytes, round_up(taken_bytes, alignment), slab_bytes, {}};
-  if (fresh.taken < slab_bytes) fresh.free.emplace(slab_bytes, fresh.taken);
+arena::range arena::add(const raw_memory& slab, std::size_t nbytes) {
   const std::scoped_lock lock{mutex_};
-  capacity_bytes_ += slab_bytes;
-  taken_bytes_ += fresh.taken;
-  slabs_.emplace(base, std::move(fresh));
+  slabs_.emplace(slab.base, slab);
+  by_end_.emplace(slab.base + slab.nbytes, slab.base);
+  const auto whole = by_size_.emplace(slab.nbytes, slab.base).first;
+  capacity_bytes_ += slab.nbytes;
+  return nbytes > 0 ? cut(whole, round_up(nbytes, alignment)) : range{};
 }
 
-void arena::give(std::byte* data, std::size_t nbytes) {
-  nbytes = round_up(nbytes, alignment);
+void arena::give(range used) {
+  std::byte* start = used.data();
+  std::byte* end = start + used.size();
   const std::scoped_lock lock{mutex_};
-  auto& [base, home] = *std::prev(slabs_.upper_bound(data));
-  auto start = static_cast<std::size_t>(data - base);
-  const std::size_t end = start + nbytes;
-  auto before = home.free.extract(start);
-  if (before) start = before.mapped();
-  auto after = home.free.upper_bound(end);
-  if (after != home.free.end() && after->second == end) {
-    after->second = start;
-  } else if (before) {
-    before.key() = end;
-    after = home.free.insert(after, std::move(before));
-  } else {
-    after = home.free.emplace_hint(after, end, start);
+  const raw_memory& slab = std::prev(slabs_.upper_bound(start))->second;
+  decltype(by_size_)::node_type sized;
+  decltype(by_end_)::node_type ending;
+  const auto absorb = [&](decltype(by_end_)::iterator neighbour) {
+    const auto [its_end, its_start] = *neighbour;
+    start = std::min(start, its_start);
+    end = std::max(end, its_end);
+    sized = by_size_.extract({static_cast<std::size_t>(its_end - its_start), its_start});
+    ending = by_end_.extract(neighbour);
+  };
+  if (const auto before = by_end_.find(start); before != by_end_.end() && start != slab.base) {
+    absorb(before);
   }
-  home.largest_free = std::max(home.largest_free, after->first - start);
-  home.taken -= nbytes;
-  taken_bytes_ -= nbytes;
+  const auto after = by_end_.upper_bound(end);
+  if (after != by_end_.end() && after->second == end && end != slab.base + slab.nbytes) {
+    absorb(after);
+  }
+  const sized_range joined{static_cast<std::size_t>(end - start), start};
+  if (sized) {
+    sized.value() = joined;
+    ending.key() = end;
+    ending.mapped() = start;
+    by_size_.insert(std::move(sized));
+    by_end_.insert(std::move(ending));
+  } else {
+    by_size_.insert(joined);
+    by_end_.emplace(end, start);
+  }
+  taken_bytes_.store(taken_bytes_ - used.size(), std::memory_order_relaxed);
 }
 
-std::vector<std::pair<std::byte*, std::size_t>> arena::remove_unused() {
-  std::vector<std::pair<std::byte*, std::size_t>> unused;
+std::optional<raw_memory> arena::remove_unused(bool only_mapped) {
   const std::scoped_lock lock{mutex_};
-  std::erase_if(slabs_, [&](const auto& each) {
-    if (each.second.taken != 0) return false;
-    unused.emplace_back(each.first, each.second.nbytes);
-    capacity_bytes_ -= each.second.nbytes;
-    return true;
-  });
-  return unused;
+  // No slab is below the usual size, so each range from there on is a whole one.
+  for (auto free = by_size_.lower_bound({usual_slab_bytes_, nullptr}); free != by_size_.end();
+       ++free) {
+    const raw_memory slab = slabs_.at(free->second);
+    if (only_mapped && !slab.mapped) continue;
+    by_size_.erase(free);
+    by_end_.erase(slab.base + slab.nbytes);
+    slabs_.erase(slab.base);
+    capacity_bytes_ -= slab.nbytes;
+    return slab;
+  }
+  return {};
+}
+
+std::vector<raw_memory> arena::slabs() {
+  std::vector<raw_memory> all;
+  const std::scoped_lock lock{mutex_};
+  for (const auto& [base, each] : slabs_) all.push_back(each);
+  return all;
 }
 
 }  // namespace streamcopy::detail

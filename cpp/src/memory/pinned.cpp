@@ -1,50 +1,82 @@
-#include "memory/pools.hpp"
+#include "memory/pinned.hpp"
+
+#include "driver/wait_gate.hpp"
+#include "memory/slab_pool.hpp"
+#include "support/config.hpp"
 
 #include <streamcopy/memory.hpp>
 
+#include <unistd.h>
+
 namespace streamcopy {
 namespace detail {
+namespace {
 
-std::byte* pin_slab(std::size_t nbytes) {
-  // In a primary context, because pinned memory dies with the context that it came from.
-  const device_scope scope{current_device()};
-  void* base = nullptr;
-  const CUresult code =
-      cu().MemHostAlloc.raw(&base, nbytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
-  if (code == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
-  if (code != CUDA_SUCCESS) fail(code, cu().MemHostAlloc.name);
-  return static_cast<std::byte*>(base);
+struct pinned_source {
+  static constexpr bool tidied = true;
+
+  static raw_memory obtain(std::size_t nbytes) { return map_host(nbytes); }
+  static void release(const raw_memory& slab) { free_host(slab); }
+};
+
+class pinned_cache final : public cache {
+ public:
+  slab_pool<pinned_source> pool{2 * mib};
+
+  std::shared_ptr<std::byte> allocate(std::size_t nbytes) {
+    auto block = pool.take(nbytes);
+    if (!block) {
+      std::call_once(enlisted_, [this] { enlist(); });
+      make_room(nbytes);
+      block = pool.grow(nbytes);
+    }
+    if (block) peak_bytes_ = std::max(peak_bytes_.load(), pool.slabs().taken_bytes());
+    return block;
+  }
+
+  void empty(freeing how) override { pool.shrink_to(0, how); }
+  bool tidy() override { return pool.tidy(configured(setting::pinned_cache)); }
+
+ private:
+  /// Sizes that keep growing never fit what is cached, so it must not pile up behind them.
+  void make_room(std::size_t nbytes) {
+    const std::size_t taken = pool.slabs().taken_bytes();
+    const std::size_t added = pool.slabs().slab_bytes_for(nbytes);
+    const std::size_t most_bytes = (2 * std::max(peak_bytes_.load(), taken + nbytes)) + (32 * mib);
+    const std::size_t keep_bytes =
+        std::min(most_bytes - added, taken + configured(setting::pinned_cache));
+    pool.shrink_to(keep_bytes, freeing::quiet);
+    if (pool.slabs().capacity_bytes() <= keep_bytes) return;
+    // Memory that the driver could not map. Pinning is about to hold up other threads anyway.
+    if (const blocking_permit permit; permit) pool.shrink_to(keep_bytes, freeing::blocking);
+  }
+
+  std::once_flag enlisted_;
+  std::atomic<std::size_t> peak_bytes_{0};
+};
+
+}  // namespace
+
+std::shared_ptr<std::byte> try_allocate_pinned(std::size_t nbytes) {
+  return immortal<pinned_cache>().allocate(nbytes);
 }
 
-std::size_t unpin_unused(arena& slabs) {
-  if (slabs.capacity_bytes() == 0) return 0;
-  const device_scope scope{current_device()};
-  return free_unused(slabs, [](std::byte* base) { return cu().MemFreeHost.raw(base); });
-}
-
-arena& pinned_cache() {
-  struct cache : arena {
-    cache() : arena{2 * mib} {}
-  };
-  return immortal<cache>();
-}
+std::size_t pinned_bytes() { return immortal<pinned_cache>().pool.slabs().capacity_bytes(); }
 
 }  // namespace detail
 
 std::shared_ptr<std::byte> allocate_pinned(std::size_t nbytes) {
   using namespace detail;
-  static_cast<void>(cu());  // Even an empty allocation reports a missing driver or a fork.
-  if (nbytes == 0) return {};
-  std::byte* data = allocate_or_reclaim(nbytes, "pinned", [nbytes] {
-    if (std::byte* cached = pinned_cache().take(nbytes)) return cached;
-    const std::size_t slab_bytes = pinned_cache().slab_bytes_for(nbytes);
-    std::byte* base = pin_slab(slab_bytes);
-    if (base != nullptr) pinned_cache().add(base, slab_bytes, nbytes);
-    return base;
-  });
-  return {data, [nbytes](std::byte* unused) {
-            if (!forked_after_use()) pinned_cache().give(unused, nbytes);
-          }};
+  static_cast<void>(driver());  // Even an empty allocation reports a missing driver or a fork.
+  std::shared_ptr<std::byte> block;
+  if (nbytes == 0) return block;
+  const auto could_fit = [nbytes] {
+    return nbytes / getpagesize() < static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES));
+  };
+  allocate_or_reclaim(
+      nbytes, "pinned", [&] { return could_fit() && (block = try_allocate_pinned(nbytes)); },
+      could_fit);
+  return block;
 }
 
 }  // namespace streamcopy

@@ -1,6 +1,5 @@
 #include "staging/pipeline.hpp"
 
-#include "support/config.hpp"
 #include "support/waiting.hpp"
 
 #include <algorithm>
@@ -48,20 +47,16 @@ cache_use for_upload(const backlog& link, std::size_t bytes_after) {
 
 }  // namespace
 
-std::size_t chunk_bytes_for(std::size_t nbytes) {
-  const std::size_t eighth = round_up(nbytes / 8, 64 * kib);
-  return std::min(std::max(eighth, 256 * kib), configured(setting::chunk_size));
-}
-
-void run_upload(guard& call, const staged_work& work) {
+void run_upload(guard& call, const staged_work& work, last_resort otherwise) {
   interrupt_poll interrupt;
   std::deque<stage> filling;
   backlog link;
   std::size_t bytes_left = work.nbytes();
   for (std::size_t next = 0; next < work.chunks() || !filling.empty(); interrupt()) {
     for (; next < work.chunks() && filling.size() < upload_window; ++next) {
-      const auto acquire = filling.empty() ? acquire_staging : try_acquire_staging;
-      staging_block block = acquire(call, work.block_bytes(next));
+      staging_block block = filling.empty()
+                                ? acquire_staging(call, work.block_bytes(next), otherwise)
+                                : try_acquire_staging(call, work.block_bytes(next));
       if (!block) break;
       stage& added = filling.emplace_back(stage{next, std::move(block), {}, {}});
       bytes_left -= std::min(bytes_left, work.block_bytes(next));
@@ -71,13 +66,13 @@ void run_upload(guard& call, const staged_work& work) {
     stage& oldest = filling.front();
     oldest.host_side.join();
     call.attach(oldest.block.data);
-    work.queue_device_side(call, oldest.chunk, oldest.block);
+    work.queue_device_side(oldest.chunk, oldest.block);
     if (oldest.chunk + 1 < work.chunks()) link.add(call.end_step());
     filling.pop_front();
   }
 }
 
-void run_download(guard& call, const staged_work& work) {
+void run_download(guard& call, const staged_work& work, last_resort otherwise) {
   interrupt_poll interrupt;
   std::deque<stage> flying;
   std::deque<stage> emptying;
@@ -87,10 +82,10 @@ void run_download(guard& call, const staged_work& work) {
       if (!block && !flying.empty()) break;
       if (!block) {
         emptying.clear();
-        block = acquire_staging(call, work.block_bytes(next));
+        block = acquire_staging(call, work.block_bytes(next), otherwise);
       }
       call.attach(block.data);
-      work.queue_device_side(call, next, block);
+      work.queue_device_side(next, block);
       flying.push_back({next, std::move(block), call.end_step(), {}});
     }
     flying.front().landed.wait();

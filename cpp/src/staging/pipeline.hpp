@@ -20,17 +20,13 @@ class staged_work : immovable {
                                                    cache_use how) const = 0;
 
   /// Queues the copy between the block and the device.
-  virtual void queue_device_side(guard& call, std::size_t chunk,
-                                 const staging_block& block) const = 0;
+  virtual void queue_device_side(std::size_t chunk, const staging_block& block) const = 0;
 };
 
-/// The largest chunk for a call of `nbytes`: small enough that the two sides overlap.
-[[nodiscard]] std::size_t chunk_bytes_for(std::size_t nbytes);
-
 /// Returns when the source has been read. Chunks are filled while earlier ones fly.
-void run_upload(guard& call, const staged_work& work);
+void run_upload(guard& call, const staged_work& work, last_resort otherwise);
 
 /// Returns when the destination is complete.
-void run_download(guard& call, const staged_work& work);
+void run_download(guard& call, const staged_work& work, last_resort otherwise);
 
 }  // namespace streamcopy::detail

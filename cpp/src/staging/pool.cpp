@@ -1,7 +1,6 @@
 #include "staging/pool.hpp"
 
-#include "lifetime/background.hpp"
-#include "memory/pools.hpp"
+#include "memory/slab_pool.hpp"
 #include "support/config.hpp"
 #include "support/waiting.hpp"
 
@@ -10,41 +9,48 @@
 namespace streamcopy::detail {
 namespace {
 
-class staging_pool {
- public:
-  arena slabs{staging_slab_bytes};
+std::atomic<std::size_t> claimed_bytes{0};  // Includes slabs that are being pinned.
 
-  std::byte* take(std::size_t nbytes) {
-    // The slabs exceed the budget only if it was lowered after they were pinned.
-    if (slabs.taken_bytes() + nbytes > configured(setting::staging_budget)) return nullptr;
-    return slabs.take(nbytes);
-  }
+/// Pins within the budget, which is what bounds this cache.
+struct budgeted_source {
+  static constexpr bool tidied = false;
 
-  std::byte* grow(std::size_t nbytes) {
-    std::byte* base = nullptr;
+  static raw_memory obtain(std::size_t nbytes) {
+    raw_memory slab;
     const auto settle = [&](std::atomic<std::size_t>* total) {
-      if (base == nullptr) *total -= staging_slab_bytes;
+      if (slab.base == nullptr) *total -= nbytes;
     };
-    const std::size_t wanted = claimed_bytes_ += staging_slab_bytes;
-    const std::unique_ptr<std::atomic<std::size_t>, decltype(settle)> claim{&claimed_bytes_,
-                                                                            settle};
-    if (wanted <= configured(setting::staging_budget)) base = pin_slab(staging_slab_bytes);
-    if (base != nullptr) slabs.add(base, staging_slab_bytes, nbytes);
-    return base;
+    const std::size_t wanted = claimed_bytes += nbytes;
+    const std::unique_ptr<std::atomic<std::size_t>, decltype(settle)> claim{&claimed_bytes, settle};
+    if (wanted <= configured(setting::staging_budget)) slab = allocate_host(nbytes);
+    return {slab.base, slab.nbytes, slab.mapped};
   }
 
-  void trim() { claimed_bytes_ -= unpin_unused(slabs); }
-
- private:
-  std::atomic<std::size_t> claimed_bytes_{0};  // Includes slabs that are being pinned.
+  static void release(const raw_memory& slab) {
+    free_host(slab);
+    claimed_bytes -= slab.nbytes;
+  }
 };
 
-staging_pool& pool() { return immortal<staging_pool>(); }
+struct staging_cache final : cache {
+  slab_pool<budgeted_source> pool{staging_slab_bytes};
+  std::once_flag enlisted;
 
-staging_block lend(std::byte* data, std::size_t nbytes) {
-  if (data == nullptr) return {};
-  return {{data, [nbytes](std::byte* unused) { pool().slabs.give(unused, nbytes); }}};
-}
+  staging_block take(std::size_t nbytes) {
+    // The slabs exceed the budget only if it was lowered after they were pinned.
+    if (pool.slabs().taken_bytes() + nbytes > configured(setting::staging_budget)) return {};
+    return {pool.take(nbytes)};
+  }
+
+  staging_block grow(std::size_t nbytes) {
+    std::call_once(enlisted, [this] { enlist(); });
+    return {pool.grow(nbytes)};
+  }
+
+  void empty(freeing how) override { pool.shrink_to(0, how); }
+};
+
+staging_cache& staging() { return immortal<staging_cache>(); }
 
 staging_block pageable_block(std::size_t nbytes) {
   constexpr std::align_val_t alignment{arena::alignment};
@@ -57,32 +63,31 @@ staging_block pageable_block(std::size_t nbytes) {
 
 staging_block try_acquire_staging(guard& call, std::size_t nbytes) {
   if (call.stream().capturing()) return {allocate_pinned(nbytes)};
-  if (std::byte* data = pool().take(nbytes)) return lend(data, nbytes);
+  if (auto block = staging().take(nbytes)) return block;
   call.collect();  // Far cheaper than pinning.
-  if (std::byte* data = pool().take(nbytes)) return lend(data, nbytes);
-  return lend(pool().grow(nbytes), nbytes);
+  if (auto block = staging().take(nbytes)) return block;
+  return staging().grow(nbytes);
 }
 
-staging_block acquire_staging(guard& call, std::size_t nbytes) {
+staging_block acquire_staging(guard& call, std::size_t nbytes, last_resort otherwise) {
   if (auto block = try_acquire_staging(call, nbytes)) return block;
-  const transfer own_work = call.point();
+  const transfer own_work = call.midpoint();
   for (backoff waiting;; waiting.pause()) {
     const bool drained = own_work.done();
     collect_all();
-    if (std::byte* data = pool().take(nbytes)) return lend(data, nbytes);
+    if (auto block = staging().take(nbytes)) return block;
     if (drained && waiting.waited() > std::chrono::microseconds{300}) {
       own_work.wait();  // Reports a stream that has failed.
-      return pageable_block(nbytes);
+      return otherwise == last_resort::pinned ? staging_block{allocate_pinned(nbytes)}
+                                              : pageable_block(nbytes);
     }
   }
 }
 
 void prepare_staging() {
-  if (pool().slabs.capacity_bytes() == 0) static_cast<void>(pool().grow(0));
+  if (staging_slabs().capacity_bytes() == 0) static_cast<void>(staging().grow(0));
 }
 
-void trim_staging() { pool().trim(); }
-
-const arena& staging_slabs() { return pool().slabs; }
+const arena& staging_slabs() { return staging().pool.slabs(); }
 
 }  // namespace streamcopy::detail

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "driver/pointers.hpp"
-#include "lifetime/guard.hpp"
+#include "completion/guard.hpp"
 #include "memory/arena.hpp"
+#include "support/memory_facts.hpp"
 
 #include <memory>
 
@@ -20,19 +20,23 @@ struct staging_block {
   }
 };
 
+/// What a call gets if its stream has drained and the budget is still used up, because stalled
+/// streams hold it all or nothing can be pinned.
+enum class last_resort : std::uint8_t {
+  pageable,  ///< Slower, but nobody starves.
+  pinned,    ///< From outside the budget, or else an error. A kernel can read it.
+};
+
 /// Pinned memory within the budget, at most a slab of it, or nothing if the budget is used up.
 /// A graph keeps its blocks for good, so those are outside the budget.
 [[nodiscard]] staging_block try_acquire_staging(guard& call, std::size_t nbytes);
 
-/// The same, but it waits. If the stream drains and there is still none, because stalled streams
-/// hold it all or nothing can be pinned, the block is pageable: slower, but nobody starves.
-[[nodiscard]] staging_block acquire_staging(guard& call, std::size_t nbytes);
+/// The same, but it waits.
+[[nodiscard]] staging_block acquire_staging(guard& call, std::size_t nbytes,
+                                            last_resort otherwise = last_resort::pageable);
 
 /// Pins the first slab ahead of time.
 void prepare_staging();
-
-/// The caller has a `blocking_permit`.
-void trim_staging();
 
 [[nodiscard]] const arena& staging_slabs();
 

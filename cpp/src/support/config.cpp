@@ -1,9 +1,8 @@
 #include "support/config.hpp"
 
 #include "support/basics.hpp"
+#include "support/cpus.hpp"
 #include "support/message.hpp"
-
-#include <sched.h>
 
 #include <algorithm>
 #include <array>
@@ -11,7 +10,6 @@
 #include <cctype>
 #include <charconv>
 #include <cstdlib>
-#include <fstream>
 #include <limits>
 #include <mutex>
 #include <string>
@@ -44,25 +42,12 @@ constexpr auto definitions = std::to_array<definition>({
     {"download_kernel_max_size", unit::bytes, 256 * kib, 0, unbounded},
     {"device_kernel_min_pieces", unit::count, 1, 1, unbounded},
     {"device_kernel_max_size", unit::bytes, 256 * mib, 0, unbounded},
+    {"pinned_cache", unit::bytes, 512 * mib, 0, unbounded},
+    {"device_cache", unit::bytes, 256 * mib, 0, unbounded},
 });
-static_assert(definitions.size() == static_cast<std::size_t>(setting::device_kernel_max_size) + 1);
+static_assert(definitions.size() == static_cast<std::size_t>(setting::device_cache) + 1);
 
 const definition& define(setting which) { return definitions.at(static_cast<std::size_t>(which)); }
-
-/// The affinity mask, cut down to a container's CPU quota.
-std::size_t usable_cpus() {
-  cpu_set_t allowed;
-  std::size_t count = 1;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) count = CPU_COUNT(&allowed);
-  long quota_us = 0;
-  long period_us = 0;
-  if (!(std::ifstream{"/sys/fs/cgroup/cpu.max"} >> quota_us >> period_us)) {
-    std::ifstream{"/sys/fs/cgroup/cpu/cpu.cfs_quota_us"} >> quota_us;
-    std::ifstream{"/sys/fs/cgroup/cpu/cpu.cfs_period_us"} >> period_us;
-  }
-  if (quota_us > 0 && period_us > 0) count = std::min(count, divide_up(quota_us, period_us));
-  return count;
-}
 
 std::string trimmed_lowercase(std::string_view text) {
   const auto first = text.find_first_not_of(" \t\r\n");
@@ -139,7 +124,11 @@ class store {
   std::array<layered, definitions.size()> entries_;
 };
 
+std::atomic<void (*)()> listener{nullptr};
+
 }  // namespace
+
+void on_settings_change(void (*changed)()) noexcept { listener = changed; }
 
 std::size_t configured(setting which) { return immortal<store>().get(which); }
 
@@ -187,8 +176,10 @@ std::size_t parse_setting(setting which, std::string_view text, std::string_view
   std::size_t count = 0;
   const char* const end = plain.data() + plain.size();
   const auto [rest, failure] = std::from_chars(plain.data(), end, count);
-  if (failure != std::errc{} || rest != end)
+  const std::string_view tail{rest, end};
+  if (failure != std::errc{} || (!tail.empty() && tail != ".0")) {
     refuse(label, " is '", text, "'; write a whole number");
+  }
   return within_range(which, count, label);
 }
 
@@ -196,6 +187,7 @@ void configure(setting which, std::optional<std::size_t> value, origin layer) {
   if (layer == origin::built_in) refuse("the built-in value of a setting cannot be changed");
   if (value) within_range(which, *value, define(which).name);
   immortal<store>().set(which, value, layer);
+  if (auto* changed = listener.load()) changed();
 }
 
 std::vector<setting_info> describe_settings() { return immortal<store>().describe(); }

@@ -7,4 +7,7 @@ namespace streamcopy::detail {
 /// The value in force. Throws if a `STREAMCOPY_` variable is bad.
 [[nodiscard]] std::size_t configured(setting which);
 
+/// Installs the one function that `configure` calls afterwards.
+void on_settings_change(void (*changed)()) noexcept;
+
 }  // namespace streamcopy::detail

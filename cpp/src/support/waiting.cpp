@@ -14,7 +14,8 @@
 namespace streamcopy {
 namespace {
 std::atomic<void (*)()> interrupt_check{nullptr};
-}
+thread_local bool in_background = false;
+}  // namespace
 
 void set_interrupt_check(void (*check)()) { interrupt_check = check; }
 
@@ -25,7 +26,7 @@ using namespace std::chrono_literals;
 void interrupt_poll::operator()() {
   const auto now = clock::now();
   if (last_ == clock::time_point{}) last_ = now;
-  if (now - last_ < 20ms) return;
+  if (now - last_ < 15ms) return;
   if (auto* check = interrupt_check.load()) check();
   last_ = clock::now();
 }
@@ -52,9 +53,14 @@ void start_background_thread(const char* name, std::function<void()> body) {
   const std::unique_ptr<sigset_t, decltype(restore)> restored{&before};
   std::thread{[name, body = std::move(body)] {
     pthread_setname_np(pthread_self(), name);
+    set_background_thread();
     body();
   }}.detach();
 }
+
+bool on_background_thread() noexcept { return in_background; }
+
+void set_background_thread() noexcept { in_background = true; }
 
 }  // namespace detail
 }  // namespace streamcopy

@@ -24,6 +24,18 @@ class interrupt_poll {
   clock::time_point last_{};
 };
 
+/// Keeps a loop over millions of cheap steps interruptible.
+class long_loop {
+ public:
+  void step() {
+    if (++steps_ % 16384 == 0) interrupt_();
+  }
+
+ private:
+  unsigned steps_{};
+  interrupt_poll interrupt_;
+};
+
 /// Paces a polling loop: it spins at first, then sleeps for a small share of the time waited.
 class backoff {
  public:
@@ -37,5 +49,9 @@ class backoff {
 
 /// Starts a thread that never ends and takes no asynchronous signal.
 void start_background_thread(const char* name, std::function<void()> body);
+
+/// Whether this is such a thread, or one that `set_background_thread` was called on.
+[[nodiscard]] bool on_background_thread() noexcept;
+void set_background_thread() noexcept;
 
 }  // namespace streamcopy::detail

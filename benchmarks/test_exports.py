@@ -1,0 +1,17 @@
+"""What it costs to give a result to PyTorch."""
+
+from functools import partial
+
+from contenders import peer
+from streamcopy._bench.headline import MIB
+from streamcopy._bench.method import Target, Workload, random_bytes
+from streamcopy._bench.peers import Ours
+
+
+def test_from_dlpack(race):
+    consumer, data = peer("PyTorch"), random_bytes(MIB)
+    trials = {
+        each.name: consumer.trial(partial(consumer.torch.from_dlpack, each.array(data)), data)
+        for each in (Ours(), peer("CuPy"))
+    }
+    race(Workload("torch.from_dlpack", data.nbytes, lambda: trials, Target("CuPy", 1 / 1.25)))

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <streamcopy/mem_ops.hpp>
+
+#include <cstddef>
+
+namespace streamcopy::detail {
+
+/// What a device can do. It never changes.
+struct device_traits {
+  int compute_major{};
+  int compute_minor{};
+  int multiprocessors{};
+  int host_node{};  ///< The nearest NUMA node.
+  bool has_pools{};
+  bool maps_device_memory{};  ///< By the virtual memory calls,
+  bool maps_host_memory{};    ///< which free without waiting for the GPU.
+  bool reaches_pageable_memory{};
+  mem_op_features mem_ops{};
+};
+
+[[nodiscard]] const device_traits& traits_of(int device);
+
+/// Lets `device` reach, or no longer reach, the plain allocations of `peer`.
+void set_context_access(int device, int peer, bool allowed);
+
+}  // namespace streamcopy::detail

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "driver/context.hpp"
+
+#include <span>
+#include <vector>
+
+struct CUfunc_st;
+
+namespace streamcopy::detail {
+
+using function_handle = CUfunc_st*;
+
+struct loaded_module {
+  std::vector<function_handle> functions;
+  const char* refusal{};  ///< Why this driver or device will never load it.
+};
+
+/// Why our PTX cannot load, as far as is known without trying. Else null.
+[[nodiscard]] const char* foreseen_refusal(int device);
+
+/// Loads into the current context, which waits for running GPU work.
+[[nodiscard]] loaded_module load_module(const char* ptx, std::span<const char* const> names);
+
+void launch_function(function_handle function, std::size_t blocks, unsigned threads,
+                     const void* arguments, const stream_scope& stream);
+
+}  // namespace streamcopy::detail

@@ -1,0 +1,72 @@
+#include "driver/streams.hpp"
+
+#include "driver/api.hpp"
+
+namespace streamcopy {
+namespace detail {
+namespace {
+
+static_assert(driver_result::not_ready == CUDA_ERROR_NOT_READY);
+
+template <class Function, class... Arguments>
+driver_result attempt(const entry_point<Function>& call, Arguments... arguments) {
+  return {call.raw(arguments...), call.name};
+}
+
+}  // namespace
+
+stream_handle create_stream() {
+  CUstream made = nullptr;
+  cu().StreamCreate(&made, unsigned{CU_STREAM_NON_BLOCKING});
+  return made;
+}
+
+void destroy_stream(stream_handle stream) { cu().StreamDestroy(stream); }
+
+driver_result query_stream(stream_handle stream) { return attempt(cu().StreamQuery, stream); }
+
+event_handle create_event(event_kind kind) {
+  CUevent made = nullptr;
+  cu().EventCreate(&made, kind == event_kind::timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
+  return made;
+}
+
+driver_result record_event(event_handle event, stream_handle stream) {
+  return attempt(cu().EventRecord, event, stream);
+}
+
+driver_result query_event(event_handle event) { return attempt(cu().EventQuery, event); }
+
+driver_result wait_for_event(stream_handle waiter, event_handle event) {
+  return attempt(cu().StreamWaitEvent, waiter, event, 0U);
+}
+
+event::~event() {
+  destroy_relaxed([&] { cu().EventDestroy.raw(handle_); });
+}
+
+double event::ns_since(const event& start) const {
+  float elapsed_ms = 0;
+  cu().EventElapsedTime(&elapsed_ms, start.handle_, handle_);
+  return elapsed_ms * 1e6;
+}
+
+}  // namespace detail
+
+using namespace detail;
+
+relaxed_capture::relaxed_capture() : mode_{std::make_unique<relaxed_mode>()} {}
+
+relaxed_capture::~relaxed_capture() = default;
+
+bool is_capturing(stream_ref stream, std::optional<int> device) {
+  const context_scope current{context_of(stream, device)};
+  return touches_capture(stream.get());
+}
+
+int device_of(stream_ref stream) {
+  const context_scope current{context_of(stream)};
+  return current_device();
+}
+
+}  // namespace streamcopy

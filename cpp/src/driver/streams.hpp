@@ -1,0 +1,42 @@
+#pragma once
+
+#include "driver/context.hpp"
+
+struct CUevent_st;
+
+// Streams and events. Each call needs the right context to be current.
+namespace streamcopy::detail {
+
+using event_handle = CUevent_st*;
+
+[[nodiscard]] stream_handle create_stream();
+void destroy_stream(stream_handle stream);
+driver_result query_stream(stream_handle stream);
+
+enum class event_kind : std::uint8_t { untimed, timed };
+
+[[nodiscard]] event_handle create_event(event_kind kind);
+driver_result record_event(event_handle event, stream_handle stream);
+driver_result query_event(event_handle event);
+driver_result wait_for_event(stream_handle waiter, event_handle event);
+
+inline void require(driver_result result) {
+  if (!result.ok()) fail(result);
+}
+
+/// An event outside the pools.
+class event : immovable {
+ public:
+  explicit event(event_kind kind = event_kind::untimed) : handle_{create_event(kind)} {}
+  ~event();
+
+  [[nodiscard]] event_handle get() const noexcept { return handle_; }
+
+  /// Both must be timed, and have passed.
+  [[nodiscard]] double ns_since(const event& start) const;
+
+ private:
+  event_handle handle_;
+};
+
+}  // namespace streamcopy::detail

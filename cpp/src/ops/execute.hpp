@@ -1,0 +1,37 @@
+#pragma once
+
+#include "completion/guard.hpp"
+#include "plan/schedule.hpp"
+#include "staging/pool.hpp"
+
+// Each of these queues one part of a schedule, by the route that was planned for it.
+namespace streamcopy::detail {
+
+struct execution {
+  guard& call;
+  const call_facts& facts;
+  kernel_use wish;
+
+  [[nodiscard]] const stream_scope& stream() const noexcept { return call.stream(); }
+  [[nodiscard]] last_resort staging() const noexcept {
+    return wish == kernel_use::always ? last_resort::pinned : last_resort::pageable;
+  }
+};
+
+[[nodiscard]] policy current_policy();
+
+void execute(const execution& with, const view_step& step);
+void execute(const execution& with, const direct_batch& batch, api chosen);
+void execute(const execution& with, const packing& chunks, path direction);
+void execute_to_peers(const execution& with, std::span<const located_piece> pieces);
+void execute_on_host(const execution& with, std::span<const piece> pieces, std::size_t call_bytes);
+
+/// Returns what reports an index that is out of range.
+[[nodiscard]] std::shared_ptr<const late_error> execute(const execution& with,
+                                                        const indexed_rows& job);
+
+/// `position` is one more than that of such an index, or zero if there was none.
+[[nodiscard]] std::shared_ptr<const late_error> report_bad_index(
+    std::shared_ptr<const std::uint64_t> position);
+
+}  // namespace streamcopy::detail

@@ -1,0 +1,59 @@
+#include "ops/mem_ops.hpp"
+
+#include "driver/mem_ops.hpp"
+#include "driver/pointers.hpp"
+#include "driver/wait_gate.hpp"
+#include "ops/call.hpp"
+
+namespace streamcopy {
+namespace detail {
+namespace {
+
+const word* target_of(const mem_op& op) {
+  return std::visit(
+      [](const auto& each) -> const word* {
+        if constexpr (requires { each.target; }) return &each.target;
+        return nullptr;
+      },
+      op);
+}
+
+}  // namespace
+
+transfer queue_mem_ops(std::span<const mem_op> ops, stream_ref stream, owner held,
+                       std::span<const dependency> after, ended_by waits) {
+  const void* first_target = nullptr;
+  bool has_wait = false;
+  std::vector<buffer_use> uses;
+  for (const mem_op& op : ops) {
+    const word* target = target_of(op);
+    if (target == nullptr) continue;
+    const bool is_wait = std::holds_alternative<wait_value>(op);
+    has_wait = has_wait || is_wait;
+    if (first_target == nullptr) first_target = target->address;
+    if (target->within.state != nullptr) {
+      uses.push_back({target->within.state, is_wait ? access::watch : access::write});
+    }
+  }
+  const stream_scope scope{stream, implied_device(stream, first_target, nullptr)};
+  encoded_mem_ops encoded{ops, scope.device()};
+
+  call current{scope, {std::move(held), after, uses, follow::signal}};
+  if (has_wait) {
+    const auto pending = register_wait();
+    current.guarded().attach(pending);
+    const auto& own = current.guarded().own_lane();
+    if (own && waits == ended_by::program) own->add_wait(pending);
+  }
+  encoded.submit(scope);
+  return current.commit();
+}
+
+}  // namespace detail
+
+transfer batch_mem_op(std::span<const mem_op> ops, stream_ref stream, owner held,
+                      std::span<const dependency> after) {
+  return queue_mem_ops(ops, stream, std::move(held), after, detail::ended_by::program);
+}
+
+}  // namespace streamcopy

@@ -1,0 +1,216 @@
+#include "driver/pointers.hpp"
+#include "kernels/launch.hpp"
+#include "layout/overlap.hpp"
+#include "ops/batch.hpp"
+#include "ops/execute.hpp"
+#include "plan/row_numbers.hpp"
+#include "support/waiting.hpp"
+
+#include <bit>
+#include <cstdlib>
+
+namespace streamcopy {
+
+using namespace detail;
+
+namespace {
+
+constexpr const char* trace_name = "streamcopy.copy_rows";
+
+byte_range span_of(const void* data, std::size_t count, std::ptrdiff_t stride,
+                   std::size_t item_bytes) {
+  if (data == nullptr) return {0, item_bytes};
+  return layout{nullptr, static_cast<const std::byte*>(data), item_bytes, {{count, 0, stride}}}
+      .bounds(side::src);
+}
+
+/// One side of the call, checked as far as the host can see it.
+struct row_operand {
+  const rows& given;
+  const char* name;
+  byte_range bounds{};
+  memory_facts memory{};
+  std::optional<memory_facts> device_index{};
+  row_numbers numbers{};  // Empty without an index, and while it is on the device.
+
+  row_operand(const rows& operand, std::size_t row_bytes, const char* side_name,
+              const char* index_name)
+      : given{operand}, name{side_name} {
+    if (given.count > 0 && row_bytes > 0) {
+      bounds = span_of(given.data, given.count, given.pitch_bytes, row_bytes);
+      memory = inspect(bounds.begin, bounds.nbytes, {name}, given.on_device);
+    }
+    const row_index index = given.index.value_or(row_index{});
+    if (index.count == 0) return;
+    if (!std::has_single_bit(index.item_bytes) || index.item_bytes > 8) {
+      refuse(index_name, " has entries of ", +index.item_bytes, " bytes; use 1, 2, 4 or 8");
+    }
+    const auto range = span_of(index.data, index.count, index.stride_bytes, index.item_bytes);
+    const auto facts = inspect(range.begin, range.nbytes, {index_name}, index.on_device);
+    if (on_host(facts.kind) && !facts.device_writes) {
+      numbers = read_rows(index);
+      check_range(numbers, index.is_signed, given.count, name);
+    } else {
+      device_index = facts;
+    }
+  }
+
+  [[nodiscard]] std::size_t selected() const {
+    return given.index ? given.index->count : given.count;
+  }
+  [[nodiscard]] std::uint64_t row(std::size_t position) const {
+    return numbers.empty() ? position : numbers[position];
+  }
+  [[nodiscard]] std::byte* address(std::size_t position) const {
+    return static_cast<std::byte*>(given.data) +
+           (static_cast<std::ptrdiff_t>(row(position)) * given.pitch_bytes);
+  }
+  [[nodiscard]] buffer_use index_use() const {
+    return {given.index ? given.index->within.state : nullptr, access::read};
+  }
+  [[nodiscard]] indexed_rows::operand for_kernel() const {
+    return {given, memory, device_index, numbers};
+  }
+
+  /// Brings a device index to the host, which waits for the stream.
+  void fetch_index(stream_ref stream, const batch_options& options) {
+    if (!device_index || !given.index) return;
+    row_index index = *given.index;
+    view source{index.data, index.item_bytes};
+    source.dimensions = {{index.count, index.stride_bytes}};
+    source.within = index.within;
+    std::vector<std::byte> bytes(source.nbytes());
+    copy({bytes.data(), bytes.size()}, source, stream,
+         {.held = options.held, .after = options.after, .wait_producer = options.wait_producer});
+    index.data = bytes.data();
+    index.stride_bytes = index.item_bytes;
+    numbers = read_rows(index);
+  }
+};
+
+void refuse_dependence(const row_operand& dst, const row_operand& src, std::size_t row_bytes) {
+  if (!dst.bounds.meets(src.bounds)) return;
+  long_loop loop;
+  std::vector<tagged_range> written;
+  reserve_table(written, dst.selected());
+  for (std::size_t i = 0; i < dst.selected(); ++i, loop.step()) {
+    written.push_back({{address_of(dst.address(i)), row_bytes}, i});
+  }
+  const destination_set destinations{std::move(written)};
+  for (std::size_t i = 0; i < src.selected(); ++i, loop.step()) {
+    if (const auto writer = destinations.meeting({address_of(src.address(i)), row_bytes})) {
+      refuse("row ", src.row(i), " of src overlaps row ", dst.row(*writer), " of dst, which this ",
+             "call writes; rows are copied in no fixed order, so use separate calls");
+    }
+  }
+}
+
+struct rows_call {
+  row_operand dst;
+  row_operand src;
+  std::size_t row_bytes;
+  const stream_scope& stream;
+  batch_options& options;
+  call_facts facts;
+
+  [[nodiscard]] transfer run(const request& asked) const {
+    return run_batch(asked, facts, stream, options,
+                     {{dst.given.within.state, access::write},
+                      {src.given.within.state, access::read},
+                      dst.index_use(),
+                      src.index_use()},
+                     trace_name);
+  }
+
+  [[nodiscard]] transfer run_as_pieces() const {
+    const std::size_t count = row_bytes > 0 ? dst.selected() : 0;
+    request asked{terms_of(options), facts, count};
+    std::uint64_t bad_position = 0;
+    long_loop loop;
+    for (std::size_t i = 0; i < count; ++i, loop.step()) {
+      if (dst.row(i) >= dst.given.count || src.row(i) >= src.given.count) {
+        bad_position = i + 1;  // From a device index, so it is treated as the kernel would.
+      } else {
+        for (const auto& [offset, nbytes] : options.parts) {
+          asked.add({{dst.address(i) + offset, src.address(i) + offset, nbytes},
+                     &dst.memory,
+                     &src.memory},
+                    {"dst"}, {"src"});
+        }
+      }
+    }
+    transfer done = run(asked);
+    if (bad_position != 0) {
+      transfer_access::watch_for(done,
+                                 report_bad_index(std::make_shared<std::uint64_t>(bad_position)));
+    }
+    return done;
+  }
+
+  [[nodiscard]] transfer run_with_device_index() {
+    const bool explains = options.explain_only != nullptr;
+    const indexed_rows job{dst.for_kernel(), src.for_kernel(), dst.selected(), options.parts};
+    const auto by_kernel = [&] { return kernel_takes(job, terms_of(options), facts); };
+    // Here, since the request itself depends on whether loading works.
+    if (!explains && !facts.kernels.loaded && by_kernel()) facts.kernels = load_kernels(stream);
+    if (by_kernel()) {
+      request asked{terms_of(options), facts};
+      asked.indexed = job;
+      asked.total_bytes = job.count * row_bytes;
+      return run(asked);
+    }
+    if (options.kernel == kernel_use::always) require_kernels(facts.kernels);
+    stream.refuse_capture("without the kernel, reading a device index waits for the stream, which");
+    for (row_operand* each : {&dst, &src}) {
+      if (!explains) {
+        each->fetch_index(stream.ref(), options);
+      } else if (each->device_index) {  // The rows are not known, so take them as scattered.
+        each->numbers.resize(each->selected());
+      }
+    }
+    if (!explains) facts = gather_facts(stream, options.kernel);  // The stream has drained.
+    transfer done = run_as_pieces();
+    if (explains) {
+      options.explain_only->reason = "without the kernel, the host waits for the device index";
+    }
+    return done;
+  }
+};
+
+}  // namespace
+
+transfer copy_rows(const rows& dst_rows, const rows& src_rows, std::size_t row_bytes,
+                   stream_ref stream, batch_options options) {
+  for (const auto& [offset, nbytes] : options.parts) {
+    if (nbytes > 0 && offset < row_bytes && nbytes <= row_bytes - offset) continue;
+    refuse("parts has ", nbytes, " bytes at offset ", offset, " of a row of ", row_bytes,
+           "; each must be non-empty and within the row");
+  }
+  const row_part whole{0, row_bytes};
+  if (options.parts.empty()) options.parts = {&whole, 1};
+  const stream_scope scope{stream, implied_device(stream, dst_rows.data, src_rows.data)};
+  rows_call current{{dst_rows, row_bytes, "dst", "dst_index"},
+                    {src_rows, row_bytes, "src", "src_index"},
+                    row_bytes,
+                    scope,
+                    options,
+                    gather_facts(scope, options.kernel)};
+  const row_operand& dst = current.dst;
+  const row_operand& src = current.src;
+  if (dst.selected() != src.selected()) {
+    refuse(dst_rows.index ? "dst_index" : "dst", " gives ", dst.selected(), " rows but ",
+           src_rows.index ? "src_index" : "src", " gives ", src.selected(), "; make them equal");
+  }
+  if (dst_rows.count > 1 && static_cast<std::size_t>(std::abs(dst_rows.pitch_bytes)) < row_bytes) {
+    refuse("the rows of dst overlap: they have ", row_bytes, " bytes and a pitch of ",
+           dst_rows.pitch_bytes, "; write to a view in which each row has its own memory");
+  }
+  check_distinct(dst.numbers, dst_rows.count);
+  report_read(src_rows.was_read, dst.memory, src.memory, options.read, scope.capturing());
+  if (row_bytes == 0) return current.run_as_pieces();
+  if (dst.device_index || src.device_index) return current.run_with_device_index();
+  refuse_dependence(dst, src, row_bytes);
+  return current.run_as_pieces();
+}
+
+}  // namespace streamcopy

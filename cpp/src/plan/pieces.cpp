@@ -1,0 +1,68 @@
+#include "plan/pieces.hpp"
+
+#include <array>
+
+namespace streamcopy::detail {
+namespace {
+
+struct piece_route {
+  api name;
+  /// Null if the route applies, else why not.
+  const char* (*declines)(const batch_shape&, kernel_use, const call_facts&);
+};
+
+/// A copy engine hides its cost a piece behind larger pieces' time on the link, so the kernel needs
+/// this many times more of them to win.
+constexpr std::size_t handicap(std::size_t mean_bytes) noexcept {
+  return std::clamp<std::size_t>(mean_bytes / (16 * kib), 1, 16);
+}
+
+const char* kernel_declines(const batch_shape& batch, kernel_use wish, const call_facts& facts) {
+  if (wish == kernel_use::never) return "the kernel is switched off";
+  if (!batch.reachable) return "the kernel cannot reach all of the memory";
+  if (wish == kernel_use::always) return facts.kernels.why_not(load_when::needed);
+  kernel_limits limits = facts.on_device;
+  if (batch.to_host) limits = facts.download;
+  if (batch.from_host) limits = facts.upload;
+  const std::size_t mean_bytes = batch.total_bytes / batch.count;
+  if (mean_bytes > limits.most_mean_bytes) {
+    return "the pieces are large enough for the copy engines";
+  }
+  if (batch.count / (batch.crosses_link() ? handicap(mean_bytes) : 1) < limits.least_pieces) {
+    return "there are too few pieces for the kernel to pay";
+  }
+  return facts.kernels.why_not(load_when::idle);
+}
+
+const char* batch_call_declines(const batch_shape&, kernel_use, const call_facts& facts) {
+  const plan rule = describe(facts.route_for(1), facts);
+  return rule.api == api::memcpy_batch_async ? nullptr : rule.reason;
+}
+
+const char* never_declines(const batch_shape&, kernel_use, const call_facts&) { return nullptr; }
+
+// The first that applies wins.
+constexpr std::array routes{
+    piece_route{api::kernel, kernel_declines},
+    piece_route{api::memcpy_batch_async, batch_call_declines},
+    piece_route{api::memcpy_async, never_declines},
+};
+
+}  // namespace
+
+plan plan_pieces(const batch_shape& batch, kernel_use wish, const call_facts& facts) {
+  if (batch.count == 0) return describe(route::none, facts);
+  plan found{.reason = wish == kernel_use::always ? "the kernel was asked for"
+                                                  : "one launch moves many small pieces"};
+  for (const auto& each : routes) {
+    found.api = each.name;
+    const char* refusal = each.declines(batch, wish, facts);
+    if (refusal == nullptr) break;
+    found.reason = refusal;  // Why the route before the chosen one declined.
+  }
+  found.prefer_overlap = found.api == api::memcpy_batch_async &&
+                         facts.route_for(batch.first_bytes) == route::batch_overlap;
+  return found;
+}
+
+}  // namespace streamcopy::detail

@@ -1,0 +1,57 @@
+// Plans are made from facts alone, with no driver.
+#include "plan/schedule.hpp"
+#include "support.hpp"
+#include "support/cpus.hpp"
+
+#include <fstream>
+
+namespace {
+
+using namespace sc::detail;
+
+constexpr memory_facts first_gpu = own_device_memory(0);
+constexpr memory_facts second_gpu = own_device_memory(1);
+
+sc::plan plan_scattered(const memory_facts& src, const call_facts& facts) {
+  request asked{{}, facts};
+  for (std::uintptr_t at = 4096; at <= 100 * 4096; at += 4096) {
+    asked.add(
+        {{reinterpret_cast<void*>(at), reinterpret_cast<void*>(at * 2), 64}, &first_gpu, &src},
+        {"dst"}, {"src"});
+  }
+  return make_schedule(asked, facts).summary;
+}
+
+TEST(plans, take_the_first_route_that_applies) {
+  call_facts facts{.kernels = {.refusal = nullptr}, .upload = {4, 4096}};
+  EXPECT_EQ(plan_scattered(own_pinned_memory, facts).api, sc::api::kernel);
+  EXPECT_TRUE(plan_scattered(pageable_memory, facts).staged);
+  EXPECT_STREQ(plan_scattered(second_gpu, facts).reason, peer_plan.reason);
+  facts.kernels.stream_busy = true;
+  EXPECT_EQ(plan_scattered(own_pinned_memory, facts).api, sc::api::memcpy_batch_async);
+  facts.stream.capturing = true;
+  EXPECT_EQ(plan_scattered(own_pinned_memory, facts).api, sc::api::memcpy_async);
+}
+
+TEST(cpu_quotas, come_from_the_processs_own_group_and_its_parents) {
+  const auto root =
+      std::filesystem::path{testing::TempDir()} / ("cgroup" + std::to_string(getpid()));
+  const auto write = [&](const char* name, const char* text) {
+    std::filesystem::create_directories((root / name).parent_path());
+    std::ofstream{root / name} << text;
+  };
+  write("own", "0::/jobs/ours\n");
+  write("cpu.max", "max 100000\n");
+  EXPECT_EQ(cpu_quota(root / "own", root), std::nullopt);
+  write("jobs/ours/cpu.max", "350000 100000\n");
+  EXPECT_EQ(cpu_quota(root / "own", root), 4U);
+  write("jobs/cpu.max", "200000 100000\n");
+  EXPECT_EQ(cpu_quota(root / "own", root), 2U);
+  write("older", "5:memory:/other\n3:cpu,cpuacct:/ours\n");
+  write("cpu/ours/cpu.cfs_quota_us", "300000\n");
+  write("cpu/ours/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(cpu_quota(root / "older", root), 3U);
+  std::filesystem::remove_all(root);
+}
+
+}  // namespace

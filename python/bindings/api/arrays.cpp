@@ -1,0 +1,76 @@
+#include "api/module.hpp"
+#include "interop/exports.hpp"
+#include "interop/resources.hpp"
+#include "runtime/fast_calls.hpp"
+#include "runtime/native_type.hpp"
+
+namespace bindings {
+namespace {
+
+using array_class = native_type<device_array>;
+
+py::object device_empty(py::handle shape, py::handle dtype, py::handle stream,
+                        py::handle resource) {
+  auto type = to_array_type(shape, dtype);
+  auto home = to_stream_or_capture(stream);
+  const sc::allocation_options options{to_resource(resource)};
+  auto memory =
+      without_gil([&, nbytes = type.nbytes()] { return sc::buffer{nbytes, home.handle, options}; });
+  return device_array::make(std::move(memory), std::move(type), std::move(home));
+}
+
+py::object pinned_empty(py::handle shape, py::handle dtype) {
+  using block = std::shared_ptr<std::byte>;
+  const auto type = to_array_type(shape, dtype);
+  auto memory = std::make_unique<block>(
+      without_gil([nbytes = type.nbytes()] { return sc::allocate_pinned(nbytes); }));
+  const py::capsule base{memory.get(), [](void* unused) { delete static_cast<block*>(unused); }};
+  return py::array{type.dtype, type.shape, memory.release()->get(), base};
+}
+
+void bind_device_array(py::module_& module) {
+  array_class::create(module, "streamcopy.DeviceArray",
+                      "Row-major device memory with a shape and a dtype. It is a buffer: hand it "
+                      "to an array library to compute with it.");
+  array_class::property(
+      "ptr",
+      [](device_array& self) {
+        self.expose();
+        return self.address();
+      },
+      "The device address; 0 if it is empty.");
+  array_class::property(
+      "nbytes", [](const device_array& self) { return self.type().nbytes(); },
+      "The size in bytes.");
+  array_class::property(
+      "shape", [](const device_array& self) { return to_tuple(self.type().shape); }, "A tuple.");
+  array_class::property(
+      "dtype", [](const device_array& self) { return self.type().dtype; }, "A NumPy dtype.");
+  array_class::property("device", std::mem_fn(&device_array::device), "The device's number.");
+  array_class::property("__cuda_array_interface__", array_interface, "Version 3.");
+  bind_dlpack(array_class::type());
+  // Through the array interface, JAX would use the memory without holding it.
+  array_class::method("__jax_array__", [](py::handle object) {
+    return invoke(imported("jax.numpy", "from_dlpack"), object);
+  });
+  array_class::method("__array__", [](py::handle, const py::args&, const py::kwargs&) {
+    raise(PyExc_TypeError, "a DeviceArray is in device memory; use streamcopy.to_host");
+  });
+  array_class::method("__repr__", [](py::handle object) {
+    const auto& self = array_class::self(object);
+    return py::str{"<streamcopy.DeviceArray {} {} on device {}>"}.format(
+        to_tuple(self.type().shape), self.type().dtype, self.device());
+  });
+}
+
+}  // namespace
+
+void bind_arrays(py::module_& module) {
+  bind_device_array(module);
+  define<device_empty>(module, "device_empty(shape, dtype='uint8', stream=None, *, mr=None)",
+                       "Allocate a DeviceArray, from an RMM resource if `mr` is given.");
+  define<pinned_empty>(module, "pinned_empty(shape, dtype='uint8')",
+                       "Allocate a NumPy array in pinned memory.");
+}
+
+}  // namespace bindings

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "api/call.hpp"
+
+// What the functions for many pieces share.
+namespace bindings {
+
+/// Whether a function queues its work or only says which route it would take.
+enum class mode : std::uint8_t { run, explain };
+
+inline constexpr const char* explain_doc =
+    "Say which route the copy would take, and why. It queues nothing.";
+
+constexpr follow ordering_for(mode how) noexcept {
+  return how == mode::run ? follow::producers : follow::nothing;
+}
+
+inline sc::kernel_use to_kernel_use(py::handle use_kernel) {
+  if (omitted(use_kernel)) return sc::kernel_use::automatic;
+  return to_bool(use_kernel, {"use_kernel"}) ? sc::kernel_use::always : sc::kernel_use::never;
+}
+
+/// Runs or explains `work(stream, options)`.
+template <class Work>
+py::object finish(mode how, call& current, sc::batch_options options, Work work) {
+  if (how == mode::run) {
+    return current.start(
+        [&](const call_terms& terms) { return work(terms.stream, terms.for_batch(options)); });
+  }
+  sc::plan answer;
+  options.explain_only = &answer;
+  current.look([&](sc::stream_ref stream) { return work(stream, options); });
+  return make_plan(answer);
+}
+
+/// Whether an object can be read as it is, which spares a call into Python.
+inline bool is_native_integer_vector(py::handle given) {
+  if (!py::isinstance<py::array>(given)) return false;
+  const auto array = py::reinterpret_borrow<py::array>(given);
+  const auto dtype = array.dtype();
+  return array.ndim() == 1 && (dtype.kind() == 'i' || dtype.kind() == 'u') &&
+         dtype.byteorder() != '>';
+}
+
+}  // namespace bindings

@@ -1,0 +1,144 @@
+#include "api/batches.hpp"
+#include "api/module.hpp"
+#include "interop/records.hpp"
+#include "interop/resources.hpp"
+#include "runtime/fast_calls.hpp"
+
+namespace bindings {
+namespace {
+
+template <mode How>
+py::object copy_pair(py::handle dst, py::handle src, py::handle stream, py::handle read,
+                     follow ordering) {
+  const auto when = to_read_mode(read);
+  call current{stream, ordering};
+  operand to{dst, {"dst"}};
+  operand from{src, {"src"}};
+  current.offer(to);
+  current.offer(from);
+  current.add(to, use::write);
+  current.add(from, use::read);
+  require_match(to, from);
+  if (const auto parts = written_parts(to); !parts.empty()) {
+    view_pairs fields;
+    fields.add_parts(to, from, parts);
+    return finish(How, current, {.read = when}, [&](sc::stream_ref on, sc::batch_options options) {
+      return sc::copy_batch(fields.dsts, fields.srcs, on, std::move(options));
+    });
+  }
+  const sc::destination target = to.view();
+  const sc::view source = from.view();
+  if (How == mode::explain) {
+    return make_plan(
+        current.look([&](sc::stream_ref on) { return sc::explain(target, source, on, when); }));
+  }
+  return current.start([&](const call_terms& terms) {
+    return sc::copy(target, source, terms.stream, terms.for_copy(when));
+  });
+}
+
+py::object copy(py::handle dst, py::handle src, py::handle stream, py::handle read,
+                py::handle wait_producer) {
+  return copy_pair<mode::run>(dst, src, stream, read, to_ordering(wait_producer));
+}
+
+py::object explain(py::handle dst, py::handle src, py::handle stream, py::handle read) {
+  return copy_pair<mode::explain>(dst, src, stream, read, follow::nothing);
+}
+
+sc::view add_source(call& current, operand& from) {
+  current.offer(from);
+  current.add(from, use::read);
+  return from.view();
+}
+
+py::object to_device(py::handle src, py::handle stream, py::handle read, py::handle resource) {
+  const auto when = to_read_mode(read);
+  call current{stream, follow::producers};
+  operand from{src, {"src"}};
+  const sc::view source = add_source(current, from);
+  const sc::allocation_options memory{to_resource(resource), from.device};
+  sc::buffer result;
+  current.run([&](const call_terms& terms) {
+    auto made = sc::to_device(source, terms.stream, {terms.for_copy(when), memory});
+    result = std::move(made.result);
+    return std::move(made.done);
+  });
+  return current.make_result(std::move(result), std::move(from.type));
+}
+
+/// Fills the new pageable memory of `allocate(type)`, which gives an object and its address.
+template <class Allocate>
+py::object download(py::handle src, py::handle stream, Allocate allocate) {
+  call current{stream, follow::producers};
+  current.stay_outside_captures();
+  operand from{src, {"src"}};
+  const sc::view source = add_source(current, from);
+  if (current.look([&](sc::stream_ref on) { return sc::is_capturing(on, from.device); })) {
+    raise(PyExc_ValueError, "to_host waits for the stream, which cannot be captured in a graph; ",
+          "copy into a pinned_empty array instead");
+  }
+  const std::pair<py::object, void*> result = allocate(from.type);
+  current.keep(result.first);
+  const auto done = current.run([&](const call_terms& terms) {
+    return sc::copy({result.second, source.nbytes()}, source, terms.stream,
+                    terms.for_copy(sc::read_mode::automatic));
+  });
+  if (!done.immediate()) without_gil([&] { done.wait(); });
+  return result.first;
+}
+
+py::object to_host(py::handle src, py::handle stream) {
+  return download(src, stream, [](const array_type& type) {
+    py::array made{type.dtype, type.shape};
+    return std::pair{made, made.mutable_data()};
+  });
+}
+
+py::object to_bytes(py::handle src, py::handle stream) {
+  return download(src, stream, [](const array_type& type) {
+    auto made = checked(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(type.nbytes())));
+    return std::pair{made, PyBytes_AS_STRING(made.ptr())};
+  });
+}
+
+py::object memcpy_async(py::handle dst, py::handle src, py::handle nbytes, py::handle stream) {
+  auto* to = reinterpret_cast<void*>(to_unsigned(dst, {"dst_ptr"}));
+  const auto* from = reinterpret_cast<const void*>(to_unsigned(src, {"src_ptr"}));
+  const std::size_t count = to_unsigned(nbytes, {"nbytes"});
+  const auto handle = to_stream_or_capture(stream).handle;
+  without_gil([&] { sc::checked_memcpy_async(to, from, count, handle); });
+  return py::none{};
+}
+
+py::object keep_alive(py::handle stream, const py::args& objects) {
+  ensure_started();
+  call current{stream, follow::nothing};
+  for (const py::handle each : objects) current.offer(each);
+  for (const py::handle each : objects) current.keep(each);
+  return current.start(
+      [](const call_terms& terms) { return sc::keep_alive(terms.stream, terms.held, terms.kept); });
+}
+
+}  // namespace
+
+void bind_copies(py::module_& module) {
+  define<copy>(module, "copy(dst, src, stream=None, *, read='auto', wait_producer=True)",
+               "Copy in any direction, holding both operands until the stream has passed.\n\n"
+               "With read='auto', a pageable source is read before the call returns and a pinned\n"
+               "one in stream order; 'now' and 'stream' force either. A pageable destination is\n"
+               "complete on return. While the stream captures, the copy goes into the graph.");
+  define<explain>(module, "explain(dst, src, stream=None, *, read='auto')",
+                  "Say which route `copy` would take, and why. It queues nothing.");
+  define<to_device>(module, "to_device(src, stream=None, *, read='auto', mr=None)",
+                    "Copy into a new DeviceArray, usable on the stream at once. See `copy`.");
+  define<to_host>(module, "to_host(src, stream=None)",
+                  "Copy into a new NumPy array, complete on return. It cannot be captured.");
+  define<to_bytes>(module, "to_bytes(src, stream=None)", "`to_host`, into bytes.");
+  define<memcpy_async>(module, "memcpy_async(dst_ptr, src_ptr, nbytes, stream=None)",
+                       "Apply the bare rule to two addresses. Nothing is staged or held.");
+  module.def("keep_alive", keep_alive, py::arg("stream"),
+             "Hold objects until the stream has passed everything queued so far.");
+}
+
+}  // namespace bindings

@@ -1,0 +1,20 @@
+#include "api/module.hpp"
+
+#include "interop/streams.hpp"
+
+PYBIND11_MODULE(_core, module) {
+  using namespace bindings;
+  install_interpreter_hooks();
+  bind_streams(module);
+  bind_transfers(module);
+  bind_completions(module);
+  bind_arrays(module);
+  bind_copies(module);
+  bind_batches(module);
+  bind_pointers(module);
+  bind_rows(module);
+  bind_mem_ops(module);
+  bind_rmm(module);
+  bind_system(module);
+  bind_tools(module);
+}

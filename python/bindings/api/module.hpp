@@ -1,0 +1,19 @@
+#pragma once
+
+#include "runtime/python.hpp"
+
+namespace bindings {
+
+void bind_transfers(py::module_& module);
+void bind_completions(py::module_& module);
+void bind_arrays(py::module_& module);
+void bind_copies(py::module_& module);
+void bind_batches(py::module_& module);
+void bind_pointers(py::module_& module);
+void bind_rows(py::module_& module);
+void bind_mem_ops(py::module_& module);
+void bind_rmm(py::module_& module);
+void bind_system(py::module_& module);
+void bind_tools(py::module_& module);
+
+}  // namespace bindings

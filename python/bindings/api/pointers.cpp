@@ -1,0 +1,90 @@
+#include "api/batches.hpp"
+#include "api/module.hpp"
+#include "runtime/fast_calls.hpp"
+
+namespace bindings {
+namespace {
+
+py::array to_column(py::handle given, const char* name) {
+  if (is_native_integer_vector(given)) {
+    auto array = py::reinterpret_borrow<py::array>(given);
+    const bool aligned = reinterpret_cast<std::uintptr_t>(array.data()) % 8 == 0;
+    if (array.itemsize() == 8 && array.strides(0) == 8 && aligned) return array;
+  }
+  return invoke(imported("streamcopy._operands", "to_column"), given, py::str{name});
+}
+
+py::tuple to_kept(py::handle keep) {
+  if (PyTuple_Check(keep.ptr()) || PyList_Check(keep.ptr())) return items_of(keep, "keep");
+  return invoke(imported("streamcopy._operands", "to_kept"), keep);
+}
+
+/// A column of the table for `copy_pointers`. One value stands for all of them.
+class column {
+ public:
+  column(py::handle given, const char* name)
+      : values_{to_column(given, name)},
+        first_{static_cast<const std::int64_t*>(values_.data())},
+        step_{values_.ndim() == 0 ? 0U : 1U},
+        name_{name} {}
+
+  [[nodiscard]] std::size_t size() const { return static_cast<std::size_t>(values_.size()); }
+
+  void require_size(std::size_t count) const {
+    if (step_ == 0 || size() == count) return;
+    raise(PyExc_ValueError, "dst_ptrs has ", count, " pieces but ", name_, " has ", size(),
+          "; pass one for each");
+  }
+
+  std::size_t operator[](std::size_t i) const {
+    const std::int64_t value = first_[i * step_];
+    if (value < 0)
+      raise(PyExc_ValueError, name_, '[', i, "] is ", value, "; it cannot be negative");
+    return static_cast<std::size_t>(value);
+  }
+
+ private:
+  py::array values_;
+  const std::int64_t* first_;
+  std::size_t step_;
+  const char* name_;
+};
+
+template <mode How>
+py::object copy_pointers(py::handle dst_ptrs, py::handle src_ptrs, py::handle sizes,
+                         py::handle stream, py::handle keep, py::handle use_kernel) {
+  const sc::batch_options options{.kernel = to_kernel_use(use_kernel)};
+  call current{stream, follow::nothing};
+  const column dsts{dst_ptrs, "dst_ptrs"};
+  const column srcs{src_ptrs, "src_ptrs"};
+  const column nbytes{sizes, "sizes"};
+  srcs.require_size(dsts.size());
+  nbytes.require_size(dsts.size());
+  const std::size_t count = dsts.size();
+  std::vector<sc::piece> pieces;
+  pieces.reserve(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    check_signals_at(i);
+    pieces.push_back(
+        {reinterpret_cast<void*>(dsts[i]), reinterpret_cast<void*>(srcs[i]), nbytes[i]});
+  }
+  const py::tuple kept = omitted(keep) ? py::tuple{} : to_kept(keep);
+  for (const py::handle each : kept) current.offer(each);
+  for (const py::handle each : kept) current.keep(each);
+  return finish(How, current, options, [&](sc::stream_ref handle, sc::batch_options complete) {
+    return sc::copy_pointers(pieces, handle, std::move(complete));
+  });
+}
+
+}  // namespace
+
+void bind_pointers(py::module_& module) {
+  const std::string rest =
+      "pointers(dst_ptrs, src_ptrs, sizes, stream=None, *, keep=(), use_kernel=None)";
+  define<copy_pointers<mode::run>>(
+      module, "copy_" + rest,
+      "Copy between bare addresses, holding `keep`. It trusts you that no pieces overlap.");
+  define<copy_pointers<mode::explain>>(module, "explain_" + rest, explain_doc);
+}
+
+}  // namespace bindings

@@ -1,0 +1,79 @@
+#include "api/transfers.hpp"
+
+#include "api/module.hpp"
+#include "runtime/native_type.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace bindings {
+namespace {
+
+struct transfer_object {
+  sc::transfer point;
+  bundle held;
+};
+
+using transfer_type = native_type<transfer_object>;
+
+std::chrono::nanoseconds to_timeout(py::handle timeout) {
+  if (timeout.is_none()) return std::chrono::nanoseconds::max();
+  const double seconds = PyFloat_AsDouble(timeout.ptr());
+  if (PyErr_Occurred() != nullptr) {
+    raise(PyExc_TypeError, "timeout is ", shown(timeout), "; pass seconds, or None");
+  }
+  if (std::isnan(seconds) || seconds < 0) {
+    raise(PyExc_ValueError, "timeout is ", seconds, "; pass zero or more seconds, or None");
+  }
+  return std::chrono::nanoseconds{std::llround(std::min(seconds, 1e9) * 1e9)};
+}
+
+bool done(py::handle object) {
+  const auto& self = transfer_type::self(object);
+  if (!without_gil([&] { return self.point.done(); })) return false;
+  self.held.clear();
+  return true;
+}
+
+void wait(py::handle object, py::handle timeout) {
+  const auto& self = transfer_type::self(object);
+  const auto limit = to_timeout(timeout);
+  if (!without_gil([&] { return self.point.wait_for(limit); })) {
+    raise(PyExc_TimeoutError, "the stream has not passed the transfer after ", shown(timeout),
+          " s; its operands are still held, and you can wait again");
+  }
+  self.held.clear();
+}
+
+}  // namespace
+
+py::object make_transfer(sc::transfer point, bundle held) {
+  return transfer_type::make(transfer_object{std::move(point), std::move(held)});
+}
+
+const sc::transfer& point_of(py::handle transfer) { return transfer_type::self(transfer).point; }
+
+py::object make_plan(const sc::plan& summary) {
+  constexpr std::array apis{"none", "memcpy_async", "memcpy_batch_async", "kernel"};
+  return invoke(imported("streamcopy._types", "Plan"),
+                py::str{apis.at(static_cast<std::size_t>(summary.api))},
+                py::bool_{summary.prefer_overlap}, py::bool_{summary.staged},
+                py::str{summary.reason});
+}
+
+void bind_transfers(py::module_& module) {
+  transfer_type::create(module, "streamcopy.Transfer",
+                        "A point in a stream. Dropping it releases nothing early.");
+  transfer_type::method("done", done, "Whether the stream has passed this point, or has failed.");
+  transfer_type::method("wait", wait, py::arg("timeout") = py::none{},
+                        "Block until it is done. Raises TimeoutError after `timeout` seconds, and "
+                        "the stream's error if it had one.");
+  transfer_type::method("__await__", [](py::handle object) {
+    return invoke(imported("streamcopy._asyncio", "completion"), object).attr("__await__")();
+  });
+  transfer_type::property(
+      "captured", [](const transfer_object& self) { return self.point.captured(); },
+      "Whether the work went into a graph. It then has no completion.");
+}
+
+}  // namespace bindings

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "interop/dtypes.hpp"
+#include "interop/libraries.hpp"
+
+namespace bindings {
+
+/// A `DeviceArray`: a buffer with a shape, and the stream that it was made on, which is its home.
+/// Transfers and DLPack consumers hold the buffer, never this.
+class device_array {
+ public:
+  device_array(sc::buffer memory, array_type type, python_stream home) noexcept;
+  ~device_array();
+  device_array(const device_array&) = delete;
+  device_array& operator=(const device_array&) = delete;
+
+  [[nodiscard]] static py::object make(sc::buffer memory, array_type type, python_stream home);
+  [[nodiscard]] static device_array* from(py::handle object) noexcept;
+
+  [[nodiscard]] sc::buffer& memory() noexcept { return memory_; }
+  [[nodiscard]] std::uintptr_t address() const noexcept {
+    return reinterpret_cast<std::uintptr_t>(memory_.data());
+  }
+  [[nodiscard]] int device() const noexcept { return memory_.device(); }
+  [[nodiscard]] const array_type& type() const noexcept { return type_; }
+
+  /// Nothing if it has been closed, or was a handle that may be gone.
+  [[nodiscard]] std::optional<python_stream> home() const;
+
+  /// Other code gets the address, and may use it at home.
+  void expose(sc::exposure use = sc::exposure::likely);
+
+  /// Other code will use it on `stream`, or if `guessed` may do so.
+  void hand_over(const python_stream& stream, bool guessed = false);
+
+  // For the cycle collector: the home may be an object that holds the array.
+  [[nodiscard]] bool can_be_in_a_cycle() const noexcept;
+  int traverse(visitproc visit, void* arg) const;
+  void finalize() noexcept;
+
+ private:
+  [[nodiscard]] keeper_ptr keeper_for(const python_stream& stream);
+
+  sc::buffer memory_;
+  array_type type_;
+  python_stream home_;
+  std::shared_ptr<object_keeper> home_keeper_;
+  std::optional<sc::exposure> exposed_;
+  bool finalized_{};
+};
+
+}  // namespace bindings

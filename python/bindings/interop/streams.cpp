@@ -1,0 +1,160 @@
+#include "interop/streams.hpp"
+
+#include "runtime/dropping.hpp"
+#include "runtime/native_type.hpp"
+#include "runtime/startup.hpp"
+
+#include <sys/mman.h>
+
+#include <deque>
+#include <unordered_map>
+
+namespace bindings {
+namespace {
+
+/// For each live `Stream`, what its calls may still hold.
+auto& held_by_stream() {
+  static auto* const all = new std::unordered_map<sc::stream_handle, std::deque<bundle>>;
+  return *all;
+}
+
+struct stream_object {
+  std::unique_ptr<sc::stream> stream;
+
+  explicit stream_object(std::unique_ptr<sc::stream> made) noexcept : stream{std::move(made)} {}
+  ~stream_object() {
+    held_by_stream().extract(stream->get());
+    without_gil([&] { stream.reset(); });
+  }
+
+  [[nodiscard]] std::uintptr_t handle() const { return sc::stream_ref{*stream}.integer(); }
+};
+
+using stream_type = native_type<stream_object>;
+
+/// The driver crashes on a handle that points nowhere, so catch what can be caught.
+std::uintptr_t to_handle(py::handle number) {
+  static std::uintptr_t last_good = 0;
+  const std::uintptr_t handle = to_unsigned(number, {"stream"});
+  if (handle <= sc::per_thread_handle || handle == last_good) return handle;
+  const auto page = handle - (handle % static_cast<std::uintptr_t>(getpagesize()));
+  if (handle % alignof(void*) != 0 || msync(reinterpret_cast<void*>(page), 1, MS_ASYNC) != 0) {
+    raise(PyExc_ValueError, "stream is ", handle,
+          ", which is no stream handle; pass a stream object, its handle, 0, 1 or 2");
+  }
+  return last_good = handle;
+}
+
+std::uintptr_t handle_from_protocol(py::object answer) {
+  if (PyCallable_Check(answer.ptr()) != 0) answer = invoke(answer);
+  if (!PyTuple_Check(answer.ptr()) || PyTuple_GET_SIZE(answer.ptr()) != 2) {
+    raise(PyExc_TypeError, "stream.__cuda_stream__() gave ", shown(answer),
+          "; it must give (0, handle)");
+  }
+  if (const auto version = to_unsigned(PyTuple_GET_ITEM(answer.ptr(), 0), {"stream"})) {
+    raise(PyExc_ValueError, "stream speaks version ", version,
+          " of __cuda_stream__, but only version 0 is known; pass its handle");
+  }
+  return to_handle(PyTuple_GET_ITEM(answer.ptr(), 1));
+}
+
+PyObject* construct(PyTypeObject*, PyObject* arguments, PyObject* keywords) {
+  static std::array<char*, 2> names{const_cast<char*>("device"), nullptr};
+  PyObject* device = nullptr;
+  if (PyArg_ParseTupleAndKeywords(arguments, keywords, "|O:Stream", names.data(), &device) == 0) {
+    return nullptr;
+  }
+  try {
+    ensure_started();
+    auto made =
+        without_gil([on = to_device_number(device)] { return std::make_unique<sc::stream>(on); });
+    held_by_stream()[made->get()];
+    return stream_type::make(std::move(made)).release().ptr();
+  } catch (...) {
+    set_current_error();
+    return nullptr;
+  }
+}
+
+void synchronize(py::handle object) {
+  const auto& self = stream_type::self(object);
+  settle_dropped_buffers();
+  const std::deque<bundle>& held = held_by_stream()[self.stream->get()];
+  const std::vector<bundle> earlier{held.begin(), held.end()};
+  without_gil([&] { sc::synchronize(*self.stream); });
+  for (const auto& each : earlier) each.clear();
+}
+
+}  // namespace
+
+python_stream python_stream::bare(std::uintptr_t handle) {
+  python_stream result{sc::stream_ref::from_integer(handle), {}};
+  if (result.handle.is_legacy()) result.keeper = py::int_{sc::legacy_handle};
+  return result;
+}
+
+python_stream to_stream(py::handle object) {
+  static const py::handle protocol = interned("__cuda_stream__");
+  if (omitted(object)) return python_stream::bare(0);
+  if (const auto* ours = stream_type::from(object)) return {*ours->stream, share(object)};
+  if (PyLong_CheckExact(object.ptr())) return python_stream::bare(to_handle(object));
+  if (auto answer = optional_attribute(object, protocol)) {
+    auto result = python_stream::bare(handle_from_protocol(std::move(answer)));
+    if (!result.handle.is_default()) result.keeper = share(object);
+    return result;
+  }
+  if (PyIndex_Check(object.ptr()) == 0 || PySequence_Check(object.ptr()) != 0) {
+    raise(PyExc_TypeError, "stream is a ", Py_TYPE(object.ptr())->tp_name,
+          "; pass an object with __cuda_stream__, an integer handle or None");
+  }
+  return python_stream::bare(to_handle(object));
+}
+
+bool still_open(py::handle keeper, sc::stream_ref handle) {
+  if (PyObject_GC_IsFinalized(keeper.ptr()) != 0) return false;
+  for (int tries = 0; tries < 2; ++tries) {  // A signal handler may be what raised.
+    try {
+      return to_stream(keeper).handle == handle;
+    } catch (const python_error&) {
+      ignore_exception();
+    }
+  }
+  return false;
+}
+
+std::optional<int> to_device_number(py::handle device) {
+  if (omitted(device)) return {};
+  const auto number = to_unsigned(device, {"device"});
+  if (!std::in_range<int>(number)) raise(PyExc_ValueError, "device ", number, " does not exist");
+  return static_cast<int>(number);
+}
+
+void clear_on_synchronize(sc::stream_ref stream, const bundle& held) {
+  const auto ours = held_by_stream().find(stream.get());
+  if (ours == held_by_stream().end()) return;
+  std::deque<bundle>& all = ours->second;
+  while (!all.empty() && all.front().size() == 0) all.pop_front();
+  all.push_back(held);
+}
+
+void bind_streams(py::module_& module) {
+  stream_type::create(module, "streamcopy.Stream",
+                      "Stream(device=None)\n--\n\n"
+                      "A non-blocking CUDA stream. Pending work still runs if it is dropped.",
+                      construct);
+  stream_type::method("synchronize", synchronize, "Wait for everything queued so far.");
+  stream_type::method("__cuda_stream__", [](py::handle object) {
+    return py::make_tuple(0, stream_type::self(object).handle());
+  });
+  stream_type::method("__repr__", [](py::handle object) {
+    const auto& self = stream_type::self(object);
+    return text("<streamcopy.Stream ", self.stream->get(), " on device ", self.stream->device(),
+                '>');
+  });
+  stream_type::property("handle", std::mem_fn(&stream_object::handle), "The `cudaStream_t`.");
+  stream_type::property(
+      "device", [](const stream_object& self) { return self.stream->device(); },
+      "The device's number.");
+}
+
+}  // namespace bindings

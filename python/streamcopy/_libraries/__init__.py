@@ -1,0 +1,45 @@
+"""What is particular to each array library, in one module each. None imports its library."""
+
+import sys
+
+from streamcopy._libraries import arrow, cuda_core, cupy, jax, numba, pandas, polars, torch
+from streamcopy._libraries.base import Library, Traits
+
+_ALL: tuple[Library, ...] = (
+    torch.Torch(),
+    cupy.CuPy(),
+    jax.Jax(),
+    numba.Numba(),
+    cuda_core.CudaCore(),
+    arrow.Arrow(),
+    pandas.Pandas(),
+    polars.Polars(),
+)
+_WITH_STREAMS = _ALL[:3]
+_WITH_CURRENT_STREAMS = _ALL[:2]
+_UNKNOWN = Library()
+
+
+def library_of(kind: type) -> Library:
+    return next((each for each in _ALL if each.owns(kind)), _UNKNOWN)
+
+
+def traits_of(kind: type) -> Traits:
+    return library_of(kind).traits(kind)
+
+
+def current_streams(device: int) -> list[tuple[int, object]]:
+    """Each one's handle, and the object that keeps it or None. Device -1 is the current one."""
+    found = []
+    for each in _WITH_CURRENT_STREAMS:
+        if each.module in sys.modules and (stream := each.current_stream(device)):
+            found.append(stream)
+    return found
+
+
+def keeper_of(handle: int, device: int) -> object:
+    """True for a stream that is never destroyed, the object that keeps another, or None."""
+    for each in _WITH_STREAMS:
+        if each.module in sys.modules and (keeper := each.keeper_of(handle, device)) is not None:
+            return keeper
+    return None

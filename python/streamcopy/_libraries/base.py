@@ -1,0 +1,50 @@
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Traits(NamedTuple):
+    """How the bindings read one type. They take the fields by position."""
+
+    way_in: object = True
+    """A capsule with DLPack's C functions, the two functions that `read_attributes` takes, True to
+    try the array interface, or False for `_operands.export`."""
+    storage: Callable[[Any], object] | None = None
+    """Gives what owns the memory, where the array can be pointed at other memory."""
+    unwrap: Callable[[Any, str], object] | None = None
+    """Gives the array to read in its place."""
+    is_negated: Callable[[Any], bool] | None = None
+    unnamed_stream: int | None = None
+    """What an array interface with no stream means."""
+
+
+class Library:
+    """The defaults are those of a library that we know nothing about."""
+
+    module = ""
+    packages: tuple[str, ...] = ()
+    """Where its array types are defined."""
+    immutable = False
+    untyped = False
+    """Its buffers are plain bytes, whatever type they claim."""
+    unordered: int | None = -1
+    """The `stream` for a DLPack export that waits for nothing."""
+
+    def owns(self, kind: type) -> bool:
+        return f"{kind.__module__}.".startswith(self.packages)
+
+    def traits(self, kind: type) -> Traits:
+        return Traits(getattr(kind, "__dlpack_c_exchange_api__", None) or True)
+
+    def prepare(self, thing: Any, name: str) -> tuple[Any, object]:
+        """What to export in its place, and anything else to hold."""
+        return thing, None
+
+    def has_missing(self, thing: Any) -> bool:
+        """Whether it has entries with no value, which NumPy would turn into NaN."""
+        return False
+
+    def current_stream(self, device: int) -> tuple[int, object] | None:
+        return None
+
+    def keeper_of(self, handle: int, device: int) -> object:
+        return None

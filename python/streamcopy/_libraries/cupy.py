@@ -1,0 +1,36 @@
+import operator
+import os
+import sys
+
+from streamcopy._libraries.base import Library, Traits
+
+
+def _default_handle() -> int:
+    return 1 if os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0") == "0" else 2
+
+
+class CuPy(Library):
+    module = "cupy"
+
+    def owns(self, kind: type) -> bool:
+        return kind is getattr(sys.modules.get("cupy"), "ndarray", None)
+
+    def traits(self, kind: type) -> Traits:
+        if _default_handle() != 1:
+            return Traits()
+        # Its array interface costs a quarter of a small copy.
+        attributes = operator.attrgetter("data.ptr", "shape", "dtype", "strides")
+        return Traits((attributes, sys.modules["cupy"].cuda.get_current_stream))
+
+    def current_stream(self, device: int) -> tuple[int, object] | None:
+        try:
+            stream = sys.modules["cupy"].cuda.get_current_stream(device)
+        except (AttributeError, RuntimeError):  # It is still being imported, or has no GPU.
+            return None
+        if not stream.ptr:
+            return _default_handle(), None
+        return stream.ptr, None if type(stream).__name__ == "ExternalStream" else stream
+
+    def keeper_of(self, handle: int, device: int) -> object:
+        current = self.current_stream(device)
+        return current[1] if current and current[0] == handle else None

@@ -1,0 +1,76 @@
+import sys
+from typing import Any
+
+from streamcopy._libraries.base import Library, Traits
+
+
+class Torch(Library):
+    module = "torch"
+
+    def owns(self, kind: type) -> bool:
+        return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+    def traits(self, kind: Any) -> Traits:
+        # Without the C functions it takes DLPack: its array interface refuses `requires_grad`.
+        return Traits(
+            way_in=getattr(kind, "__dlpack_c_exchange_api__", None) or False,
+            storage=kind.untyped_storage,
+            unwrap=_unwrap if _has_own_dispatch(kind) else None,
+            is_negated=kind.is_neg,
+        )
+
+    def prepare(self, thing: Any, name: str) -> tuple[Any, object]:
+        tensor = _unwrap(thing, name)
+        check_memory(tensor, name)
+        return tensor.detach(), tensor.untyped_storage()
+
+    def current_stream(self, device: int) -> tuple[int, object] | None:
+        torch = sys.modules["torch"]
+        if not _uses_cuda(torch):
+            return None
+        return torch._C._cuda_getCurrentRawStream(device), None
+
+    def keeper_of(self, handle: int, device: int) -> object:
+        """PyTorch never destroys a stream of its own. An external one has its handle for an id."""
+        torch = sys.modules["torch"]
+        if self.current_stream(device) != (handle, None):
+            return None
+        return torch._C._cuda_getCurrentStream(device)[0] != handle or None
+
+
+def _uses_cuda(torch: Any) -> bool:
+    try:
+        return bool(torch.cuda.is_initialized())
+    except AttributeError:  # Another thread is still importing it.
+        return False
+
+
+def _has_own_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
+def _unwrap(tensor: Any, name: str) -> Any:
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        tensor = tensor.trigger_wait()
+    if _has_own_dispatch(type(tensor)):
+        check_memory(tensor, name)
+    return tensor
+
+
+def check_memory(tensor: Any, name: str) -> None:
+    """Refuse a tensor whose memory does not hold its values."""
+    try:
+        has_memory = tensor.numel() == 0 or tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:
+        has_memory = False
+    if not has_memory:
+        way_out = "to_local()" if hasattr(tensor, "to_local") else "the plain tensor that it wraps"
+        raise TypeError(
+            f"{name} is no dense array in memory: this {type(tensor).__name__} has no storage of "
+            f"its own; pass {way_out}"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError(
+            f"{name} is a lazily conjugated or negated view, so its memory holds other values; "
+            "call resolve_conj().resolve_neg() first"
+        )
