@@ -26,7 +26,7 @@ def includes(text):
 @pytest.mark.parametrize("root", LAYERS, ids=lambda each: each.name)
 def test_a_folder_includes_only_those_before_it(root):
     order = LAYERS[root].split()
-    assert sorted(each.name for each in root.iterdir()) == sorted(order)
+    assert {path.relative_to(root).parts[0] for path in sources(root)} == set(order)
     upwards = [
         (path.name, name)
         for path, text in sources(root).items()

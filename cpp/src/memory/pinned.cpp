@@ -70,12 +70,11 @@ std::shared_ptr<std::byte> allocate_pinned(std::size_t nbytes) {
   static_cast<void>(driver());  // Even an empty allocation reports a missing driver or a fork.
   std::shared_ptr<std::byte> block;
   if (nbytes == 0) return block;
-  const auto could_fit = [nbytes] {
-    return nbytes / getpagesize() < static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES));
-  };
-  allocate_or_reclaim(
-      nbytes, "pinned", [&] { return could_fit() && (block = try_allocate_pinned(nbytes)); },
-      could_fit);
+  static const auto physical_bytes =
+      static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
+  const bool could_fit = nbytes < physical_bytes;
+  const auto allocate = [&] { return could_fit && (block = try_allocate_pinned(nbytes)); };
+  if (!allocate()) allocate_or_reclaim(nbytes, "pinned", allocate, [&] { return could_fit; });
   return block;
 }
 

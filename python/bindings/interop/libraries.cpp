@@ -15,11 +15,38 @@ bool captures(sc::stream_ref stream) {
   return without_gil([stream] { return sc::is_capturing(stream); });
 }
 
-bool any_has_current_streams() {
-  static const std::array names{interned("torch"), interned("cupy")};
-  return std::ranges::any_of(names, [](py::handle name) {
-    return PyDict_GetItem(PyImport_GetModuleDict(), name.ptr()) != nullptr;
-  });
+/// A library with a current stream, in the order of `_libraries._WITH_CURRENT_STREAMS`.
+struct stream_source {
+  py::handle name;
+  py::handle module{};  // The one that `getter` came from. Both are leaked.
+  py::handle getter{};
+
+  [[nodiscard]] py::handle imported_module() const {
+    return PyDict_GetItem(PyImport_GetModuleDict(), name.ptr());
+  }
+};
+
+auto& stream_sources() {
+  static std::array all{stream_source{interned("torch")}, stream_source{interned("cupy")}};
+  return all;
+}
+
+/// Every call with no stream asks this, so it runs no Python code once the library is ready.
+bool may_be_capturing(stream_source& library) {
+  static py::handle find_getter;
+  static const py::handle ptr = interned("ptr");
+  const py::handle module = library.imported_module();
+  if (!module) return false;
+  if (!module.is(library.module)) {
+    auto getter = invoke(helper(find_getter, "stream_getter"),
+                         py::int_{&library - stream_sources().data()});
+    if (getter.is_none()) return false;
+    library = {library.name, module.inc_ref(), getter.release()};
+  }
+  py::object stream = invoke(library.getter, py::int_{-1});
+  if (!PyLong_CheckExact(stream.ptr())) stream = py::getattr(stream, ptr);
+  const auto handle = sc::stream_ref::from_integer(to_unsigned(stream, {"stream"}));
+  return !handle.is_legacy() && captures(handle);
 }
 
 }  // namespace
@@ -38,7 +65,8 @@ type_traits::type_traits(py::handle object) {
 std::vector<python_stream> current_streams(std::optional<int> device) {
   static py::handle ask;
   std::vector<python_stream> found;
-  if (!any_has_current_streams()) return found;
+  const auto is_imported = [](const stream_source& each) { return bool{each.imported_module()}; };
+  if (std::ranges::none_of(stream_sources(), is_imported)) return found;
   const auto pairs = invoke(helper(ask, "current_streams"), py::int_{device.value_or(-1)});
   for (const py::handle each : pairs) {
     const py::handle keeper = PyTuple_GET_ITEM(each.ptr(), 1);
@@ -50,6 +78,7 @@ std::vector<python_stream> current_streams(std::optional<int> device) {
 }
 
 std::optional<python_stream> capturing_stream() {
+  if (std::ranges::none_of(stream_sources(), may_be_capturing)) return {};
   for (auto& each : current_streams({})) {
     if (!each.handle.is_legacy() && captures(each.handle)) return std::move(each);
   }

@@ -1,6 +1,8 @@
 """What is particular to each array library, in one module each. None imports its library."""
 
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from streamcopy._libraries import arrow, cuda_core, cupy, jax, numba, pandas, polars, torch
 from streamcopy._libraries.base import Library, Traits
@@ -26,6 +28,10 @@ def library_of(kind: type) -> Library:
 
 def traits_of(kind: type) -> Traits:
     return library_of(kind).traits(kind)
+
+
+def stream_getter(position: int) -> Callable[[int], Any] | None:
+    return _WITH_CURRENT_STREAMS[position].stream_getter()
 
 
 def current_streams(device: int) -> list[tuple[int, object]]:

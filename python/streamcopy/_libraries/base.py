@@ -43,6 +43,13 @@ class Library:
         """Whether it has entries with no value, which NumPy would turn into NaN."""
         return False
 
+    def stream_getter(self) -> Callable[[int], Any] | None:
+        """Its own function from a device to the current stream: a handle, or an object with `ptr`.
+
+        It serves as a quick first look, and is None until the library is ready.
+        """
+        return None
+
     def current_stream(self, device: int) -> tuple[int, object] | None:
         return None
 

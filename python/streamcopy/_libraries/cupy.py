@@ -1,6 +1,8 @@
 import operator
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from streamcopy._libraries.base import Library, Traits
 
@@ -21,6 +23,14 @@ class CuPy(Library):
         # Its array interface costs a quarter of a small copy.
         attributes = operator.attrgetter("data.ptr", "shape", "dtype", "strides")
         return Traits((attributes, sys.modules["cupy"].cuda.get_current_stream))
+
+    def stream_getter(self) -> Callable[[int], Any] | None:
+        if self.current_stream(-1) is None:
+            return None
+        if _default_handle() != 1:
+            return lambda device: (self.current_stream(device) or (0,))[0]
+        getter: Callable[[int], Any] = sys.modules["cupy"].cuda.get_current_stream
+        return getter
 
     def current_stream(self, device: int) -> tuple[int, object] | None:
         try:

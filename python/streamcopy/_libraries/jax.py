@@ -13,11 +13,12 @@ class Jax(Library):
         return Traits(False)  # Its array interface has no stream, and blocks the host instead.
 
     def keeper_of(self, handle: int, device: int) -> object:
-        """The stream that it names to a DLPack producer lives as long as its backend."""
+        """It names a few streams in turn to DLPack producers. They live as long as its backend."""
         try:
             if not sys.modules[self.module].backends_are_initialized():
                 return None
             gpus = sys.modules["jax"].local_devices(backend="gpu")
-            return handle in (each.get_stream_for_external_ready_events() for each in gpus) or None
+            turns = (each.get_stream_for_external_ready_events() for each in gpus * 16)
+            return handle in turns or None
         except (AttributeError, RuntimeError):  # It is still being imported, or has no GPU.
             return None

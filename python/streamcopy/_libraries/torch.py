@@ -1,4 +1,5 @@
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from streamcopy._libraries.base import Library, Traits
@@ -24,11 +25,13 @@ class Torch(Library):
         check_memory(tensor, name)
         return tensor.detach(), tensor.untyped_storage()
 
-    def current_stream(self, device: int) -> tuple[int, object] | None:
+    def stream_getter(self) -> Callable[[int], Any] | None:
         torch = sys.modules["torch"]
-        if not _uses_cuda(torch):
-            return None
-        return torch._C._cuda_getCurrentRawStream(device), None
+        return torch._C._cuda_getCurrentRawStream if _uses_cuda(torch) else None
+
+    def current_stream(self, device: int) -> tuple[int, object] | None:
+        getter = self.stream_getter()
+        return (getter(device), None) if getter else None
 
     def keeper_of(self, handle: int, device: int) -> object:
         """PyTorch never destroys a stream of its own. An external one has its handle for an id."""
