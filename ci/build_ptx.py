@@ -1,4 +1,4 @@
-"""Compile cpp/src/kernels/kernels.cu to kernels.ptx; with --check, only compare.
+"""Compile cpp/src/kernels/kernels.cu to the PTX files beside it; with --check, only compare.
 
 It uses NVRTC 12.8 (`pip install nvidia-cuda-nvrtc-cu12==12.8.93`), whose PTX loads on every
 driver that has the batch call.
@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 KERNELS = Path(__file__).resolve().parents[1] / "cpp" / "src" / "kernels"
-OPTIONS = [b"--gpu-architecture=compute_70", b"--std=c++17"]
+MODULES = {"copy": ("COPY", 70), "add": ("ADD", 70), "add_sm_90": ("ADD", 90)}
+"""Each file's list of kernels, and its architecture."""
 
 
 def load_nvrtc() -> ctypes.CDLL:
@@ -20,7 +21,7 @@ def load_nvrtc() -> ctypes.CDLL:
     return ctypes.CDLL(str(folder / "libnvrtc.so.12"))
 
 
-def compile_ptx() -> str:
+def compile_ptx(kernels: str, architecture: int) -> str:
     nvrtc = load_nvrtc()
     program = ctypes.c_void_p()
 
@@ -35,18 +36,27 @@ def compile_ptx() -> str:
         return text.value.decode()
 
     source = (KERNELS / "kernels.cu").read_bytes()
-    header = strings((KERNELS / "bodies.hpp").read_bytes())
+    headers = sorted([*KERNELS.glob("*.hpp"), *KERNELS.glob("*.cuh")])
+    texts = strings(*(each.read_bytes() for each in headers))
+    names = strings(*(f"kernels/{each.name}".encode() for each in headers))
     nvrtc.nvrtcCreateProgram(
-        ctypes.byref(program), source, b"kernels.cu", 1, header, strings(b"bodies.hpp")
+        ctypes.byref(program), source, b"kernels.cu", len(headers), texts, names
     )
-    if nvrtc.nvrtcCompileProgram(program, len(OPTIONS), strings(*OPTIONS)) != 0:
+    options = strings(
+        b"--std=c++20",
+        b"--device-as-default-execution-space",
+        f"--gpu-architecture=compute_{architecture}".encode(),
+        f"-DSTREAMCOPY_MODULE=STREAMCOPY_{kernels}_KERNELS".encode(),
+    )
+    if nvrtc.nvrtcCompileProgram(program, len(options), options) != 0:
         sys.exit(fetch("ProgramLog"))
     return fetch("PTX")
 
 
 if __name__ == "__main__":
-    target = KERNELS / "kernels.ptx"
-    if "--check" not in sys.argv:
-        target.write_text(compile_ptx())
-    elif target.read_text() != compile_ptx():
-        sys.exit(f"{target} is out of date; run ci/build_ptx.py")
+    for name, module in MODULES.items():
+        target = KERNELS / f"{name}.ptx"
+        if "--check" not in sys.argv:
+            target.write_text(compile_ptx(*module))
+        elif target.read_text() != compile_ptx(*module):
+            sys.exit(f"{target} is out of date; run ci/build_ptx.py")

@@ -7,7 +7,7 @@ pip install -q -r ci/requirements-lint.txt
 ruff check .
 ruff format --check .
 mypy
-git ls-files -z '*.cpp' '*.hpp' '*.cu' | xargs -0 clang-format --dry-run -Werror
+git ls-files -z '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run -Werror
 python ci/build_ptx.py --check
 
 cmake -S . -B build/lint -G Ninja --log-level=WARNING -DSTREAMCOPY_PYTHON=ON -DSTREAMCOPY_TESTS=ON \

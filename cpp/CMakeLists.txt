@@ -1,11 +1,13 @@
 include(cmake/find_cuda_headers.cmake)
 find_package(Threads REQUIRED)
 
-# The PTX as a string literal.
-set(ptx_file "${CMAKE_CURRENT_SOURCE_DIR}/src/kernels/kernels.ptx")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${ptx_file}")
-file(READ "${ptx_file}" ptx)
-file(CONFIGURE OUTPUT generated/kernels.ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"\n" @ONLY)
+# Each PTX file as a string literal.
+foreach(module IN ITEMS copy add add_sm_90)
+  set(ptx_file "${CMAKE_CURRENT_SOURCE_DIR}/src/kernels/${module}.ptx")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${ptx_file}")
+  file(READ "${ptx_file}" ptx)
+  file(CONFIGURE OUTPUT generated/${module}.ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"\n" @ONLY)
+endforeach()
 
 add_library(streamcopy_internals INTERFACE)
 target_include_directories(streamcopy_internals INTERFACE include src

@@ -56,7 +56,7 @@ void execute(const operation& work) {
   }
   all.mutex.lock();
   if (outcome == CUDA_SUCCESS) return;
-  violation("a kernel touched memory that it cannot reach");
+  if (outcome != CUDA_ERROR_ASSERT) violation("a kernel did what the device cannot do");
   all.sticky_error = outcome;
 }
 

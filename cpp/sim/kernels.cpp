@@ -1,78 +1,72 @@
-#include "world.hpp"
-
+#include "gpu.hpp"
 #include "kernels/bodies.hpp"
 
+#include <cstdlib>
 #include <cstring>
 
 // It runs streamcopy's own kernels, from the source that the PTX is built from, and no others.
 namespace sim {
 namespace {
 
-namespace kernels = streamcopy::kernels;
-
-/// A kernel's view of memory. Anything that the device cannot address is a fault.
-class device_view {
- public:
-  explicit device_view(const context& owner) : owner_{owner} {}
-
-  char* at(kernels::u64 address, kernels::u64 nbytes) {
-    auto found = seen_.upper_bound(address);
-    if (found == seen_.end() || address < found->second->address) {
-      const std::scoped_lock lock{world().mutex};
-      const auto range = find_allocation(address);
-      require(range && range->live && range->kind != memory_kind::registered,
-              CUDA_ERROR_ILLEGAL_ADDRESS);
-      require(reaches(owner_, *range), CUDA_ERROR_ILLEGAL_ADDRESS);
-      found = seen_.emplace(range->address + range->nbytes, range).first;
-    }
-    require(nbytes <= found->first - address, CUDA_ERROR_ILLEGAL_ADDRESS);
-    return found->second->backing + (address - found->second->address);
-  }
-
- private:
-  const context& owner_;
-  std::map<CUdeviceptr, std::shared_ptr<allocation>> seen_;  // By end address.
+struct function {
+  const char* name;
+  operation (*prepare)(const void* arguments, const function& kernel, kernels::u64 threads);
+  context* owner;
+  int architecture;
 };
 
+/// No two threads of a copy touch the same byte, so they run one after another, which is quicker.
 template <class Arguments>
-operation emulate(const void* given, const context& owner, kernels::u64 threads) {
-  return {.run = [arguments = *static_cast<const Arguments*>(given), &owner, threads] {
-    device_view memory{owner};
+operation in_turn(const void* given, const function& kernel, kernels::u64 threads) {
+  return {.run = [arguments = *static_cast<const Arguments*>(given), &kernel, threads] {
+    gpu machine{*kernel.owner, kernel.architecture};
     for (kernels::u64 index = threads; index-- > 0;)
-      kernels::run(memory, arguments, {index, threads});
+      kernels::run(machine, arguments, {index, threads});
   }};
 }
 
 template <>
-operation emulate<kernels::load_arguments>(const void* given, const context&, kernels::u64) {
+operation in_turn<kernels::load_arguments>(const void* given, const function&, kernels::u64) {
   return {.cost_ns = 10.0 * static_cast<const kernels::load_arguments*>(given)->rounds};
 }
 
-struct function {
-  const char* name;
-  operation (*prepare)(const void*, const context&, kernels::u64);
-  context* owner;
-};
+template <class Arguments>
+operation interleaved(const void* given, const function& kernel, kernels::u64 threads) {
+  return {.run = [arguments = *static_cast<const Arguments*>(given), &kernel, threads] {
+    gpu machine{*kernel.owner, kernel.architecture};
+    for (kernels::u64 block = threads / kernels::block_size; block-- > 0;) {
+      machine.run_block(kernels::block_size, [&](unsigned thread) {
+        kernels::run(machine, arguments, {(block * kernels::block_size) + thread, threads});
+      });
+    }
+  }};
+}
 
 using kernel_set = std::vector<function>;
 
 CUresult ModuleLoadData(CUmodule* handle, const void* image) {
   static auto* const loaded = new std::deque<kernel_set>;
   unsafe_during_capture();
-  require(std::strstr(static_cast<const char*>(image), ".version") != nullptr,
+  const auto* ptx = static_cast<const char*>(image);
+  const std::string_view key{".target sm_"};
+  const char* target = std::strstr(ptx, key.data());
+  require(target != nullptr, CUDA_ERROR_INVALID_PTX);
+  const auto architecture = static_cast<int>(std::strtol(target + key.size(), nullptr, 10));
+  require(architecture / 10 <= world().attributes[CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR],
           CUDA_ERROR_INVALID_PTX);
   require(world().version >= 12080, CUDA_ERROR_UNSUPPORTED_PTX_VERSION);
   log_call("cuModuleLoadData", 0);
   drain_all();
   context* owner = &current_context();
-#define SIM_KERNEL(name, Arguments) {#name, emulate<kernels::Arguments>, owner},
-  loaded->push_back({STREAMCOPY_KERNELS(SIM_KERNEL)});
-#undef SIM_KERNEL
-  for (const auto& each : loaded->back()) {
-    const auto entry_line = std::string{".entry "} + each.name + '(';
-    require(std::strstr(static_cast<const char*>(image), entry_line.c_str()) != nullptr,
-            CUDA_ERROR_INVALID_PTX);
-  }
+#define SIM_IN_TURN(name, Arguments) {#name, in_turn<kernels::Arguments>, owner, architecture},
+#define SIM_INTERLEAVED(name, Arguments) \
+  {#name, interleaved<kernels::Arguments>, owner, architecture},
+  loaded->push_back({STREAMCOPY_COPY_KERNELS(SIM_IN_TURN) STREAMCOPY_ADD_KERNELS(SIM_INTERLEAVED)});
+#undef SIM_IN_TURN
+#undef SIM_INTERLEAVED
+  std::erase_if(loaded->back(), [&](const function& each) {
+    return std::strstr(ptx, (std::string{".entry "} + each.name + '(').c_str()) == nullptr;
+  });
   *handle = reinterpret_cast<CUmodule>(&loaded->back());
   return CUDA_SUCCESS;
 }
@@ -91,8 +85,8 @@ CUresult LaunchKernel(CUfunction handle, unsigned blocks, unsigned, unsigned, un
   stream& lane = find_stream(stream_handle);
   const auto& kernel = *reinterpret_cast<const function*>(handle);
   require(kernel.owner == lane.owner, CUDA_ERROR_INVALID_HANDLE);
-  require(blocks > 0 && threads > 0 && threads <= kernels::block_size);
-  operation work = kernel.prepare(arguments[0], *lane.owner, kernels::u64{blocks} * threads);
+  require(blocks > 0 && threads == kernels::block_size);
+  operation work = kernel.prepare(arguments[0], kernel, kernels::u64{blocks} * threads);
   work.takes_slot = true;
   enqueue(lane, std::move(work));
   log_call("cuLaunchKernel", blocks);

@@ -19,7 +19,8 @@ machine* build_world() {
   made->version = from_environment("STREAMCOPY_SIM_VERSION", 13000);
   const int devices = from_environment("STREAMCOPY_SIM_DEVICES", 1);
   for (int device = 0; device < devices; ++device) made->contexts.push_back({device, {}});
-  made->attributes = {{CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 9},
+  made->attributes = {{CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                       from_environment("STREAMCOPY_SIM_COMPUTE_MAJOR", 9)},
                       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0},
                       {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 2},
                       {CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 1},
@@ -71,6 +72,7 @@ constexpr std::array error_names{SIM_ERROR(CUDA_SUCCESS),
                                  SIM_ERROR(CUDA_ERROR_ILLEGAL_STATE),
                                  SIM_ERROR(CUDA_ERROR_NOT_READY),
                                  SIM_ERROR(CUDA_ERROR_ILLEGAL_ADDRESS),
+                                 SIM_ERROR(CUDA_ERROR_ASSERT),
                                  SIM_ERROR(CUDA_ERROR_LAUNCH_FAILED),
                                  SIM_ERROR(CUDA_ERROR_NOT_SUPPORTED),
                                  SIM_ERROR(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED),

@@ -7,6 +7,7 @@ from streamcopy._core import (
     DeviceArray,
     Stream,
     Transfer,
+    add_rows,
     batch_mem_op,
     can_access_peer,
     copy,
@@ -17,6 +18,7 @@ from streamcopy._core import (
     disable_peer_access,
     enable_peer_access,
     explain,
+    explain_add,
     explain_batch,
     explain_pointers,
     explain_rows,
@@ -58,6 +60,7 @@ __all__ = [
     "Transfer",
     "WaitValue",
     "WriteValue",
+    "add_rows",
     "batch_mem_op",
     "can_access_peer",
     "configure",
@@ -69,6 +72,7 @@ __all__ = [
     "disable_peer_access",
     "enable_peer_access",
     "explain",
+    "explain_add",
     "explain_batch",
     "explain_pointers",
     "explain_rows",
@@ -93,6 +97,6 @@ else:
     def __getattr__(name: str) -> object:
         if name == "tune":
             return _import_module("streamcopy._tuner").tune
-        if name in ("rmm", "testing"):
+        if name in ("rmm", "testing", "torch"):
             return _import_module(f"streamcopy.{name}")
         raise AttributeError(f"module 'streamcopy' has no attribute {name!r}")

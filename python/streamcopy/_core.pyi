@@ -126,6 +126,34 @@ def explain_rows(
     src_index: _Operand = None,
     use_kernel: bool | None = None,
 ) -> Plan: ...
+def add_rows(
+    dst: _Operand,
+    src: _Operand,
+    stream: _Stream = None,
+    *,
+    dst_index: _Operand,
+    src_index: _Operand = None,
+    deterministic: bool = False,
+    wait_producer: bool = True,
+) -> Transfer: ...
+def explain_add(
+    dst: _Operand,
+    src: _Operand,
+    stream: _Stream = None,
+    *,
+    dst_index: _Operand,
+    src_index: _Operand = None,
+    deterministic: bool = False,
+    wait_producer: bool = True,
+) -> Plan: ...
+def add_like_aten(
+    dst: tuple[int, int, int, int],
+    src: tuple[int, int, int, int],
+    index: tuple[int, int, int, int],
+    type: int,
+    stream: int,
+    deterministic: bool,
+) -> None: ...
 def copy_pointers(
     dst_ptrs: ArrayLike,
     src_ptrs: ArrayLike,

@@ -25,6 +25,8 @@ enum class setting : std::uint8_t {
   device_kernel_max_size,
   pinned_cache,
   device_cache,
+  add_route,
+  use_bulk_reduce,
 };
 
 /// Where a value came from. A later one wins.

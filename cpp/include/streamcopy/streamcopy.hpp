@@ -1,5 +1,6 @@
 #pragma once
 
+#include <streamcopy/add.hpp>
 #include <streamcopy/batch.hpp>
 #include <streamcopy/buffer.hpp>
 #include <streamcopy/copy.hpp>

@@ -1,21 +1,14 @@
-// After changing this file or bodies.hpp, run ci/build_ptx.py.
-#include "bodies.hpp"
+// After changing a kernel, run ci/build_ptx.py. It names the module's list in STREAMCOPY_MODULE.
+#include "kernels/bodies.hpp"
+#include "kernels/gpu.cuh"
 
 using namespace streamcopy::kernels;
 
-namespace {
-
-struct global_memory {
-  __device__ char* at(u64 address, u64) { return reinterpret_cast<char*>(address); }
-};
-
-}  // namespace
-
 #define STREAMCOPY_DEFINE(name, Arguments)                                          \
-  extern "C" __global__ void __launch_bounds__(block_size)                          \
+  extern "C" __global__ void __launch_bounds__(block_size, 2)                       \
       name(const __grid_constant__ Arguments arguments) {                           \
-    global_memory memory;                                                           \
-    run(memory, arguments,                                                          \
-        {u64{blockIdx.x} * blockDim.x + threadIdx.x, u64{gridDim.x} * blockDim.x}); \
+    gpu machine;                                                                    \
+    run(machine, arguments,                                                         \
+        {u64{blockIdx.x} * block_size + threadIdx.x, u64{gridDim.x} * block_size}); \
   }
-STREAMCOPY_KERNELS(STREAMCOPY_DEFINE)
+STREAMCOPY_MODULE(STREAMCOPY_DEFINE)

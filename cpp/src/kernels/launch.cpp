@@ -12,36 +12,55 @@
 namespace streamcopy::detail {
 namespace {
 
-const char* const ptx =
-#include "kernels.ptx.inc"
+const char* const copy_ptx =
+#include "copy.ptx.inc"
+    ;
+const char* const add_ptx =
+#include "add.ptx.inc"
+    ;
+const char* const add_sm_90_ptx =
+#include "add_sm_90.ptx.inc"
     ;
 
 #define STREAMCOPY_NAME(name, Arguments) #name,
-constexpr std::array names{STREAMCOPY_KERNELS(STREAMCOPY_NAME)};
+constexpr std::array copy_names{STREAMCOPY_COPY_KERNELS(STREAMCOPY_NAME)};
+constexpr std::array add_names{STREAMCOPY_ADD_KERNELS(STREAMCOPY_NAME)};
 #undef STREAMCOPY_NAME
 
-consteval std::size_t position_of(std::string_view name) {
-  return static_cast<std::size_t>(std::find(names.begin(), names.end(), name) - names.begin());
+struct kernel_id {
+  kernel_set set;
+  std::ptrdiff_t position;
+};
+
+consteval kernel_id identify(std::string_view name) {
+  const auto* found = std::ranges::find(copy_names, name);
+  if (found != copy_names.end()) return {kernel_set::copy, found - copy_names.begin()};
+  return {kernel_set::add, std::ranges::find(add_names, name) - add_names.begin()};
+}
+
+loaded_module load(kernel_set which, int device) {
+  if (which == kernel_set::copy) return load_module(copy_ptx, copy_names);
+  return load_module(traits_of(device).compute_major >= 9 ? add_sm_90_ptx : add_ptx, add_names);
 }
 
 class module_table {
  public:
-  const loaded_module* find(const stream_scope& stream) {
-    const std::uint64_t context_id = stream.context_id();
+  const loaded_module* find(const stream_scope& stream, kernel_set which) {
+    const std::pair key{stream.context_id(), which};
     const std::scoped_lock lock{mutex_};
-    const auto found = by_context_.find(context_id);
+    const auto found = by_context_.find(key);
     return found != by_context_.end() ? &found->second : nullptr;
   }
 
-  const loaded_module& add(const stream_scope& stream, loaded_module loaded) {
-    const std::uint64_t context_id = stream.context_id();
+  const loaded_module& add(const stream_scope& stream, kernel_set which, loaded_module loaded) {
+    const std::pair key{stream.context_id(), which};
     const std::scoped_lock lock{mutex_};
-    return by_context_.try_emplace(context_id, std::move(loaded)).first->second;
+    return by_context_.try_emplace(key, std::move(loaded)).first->second;
   }
 
  private:
   std::mutex mutex_;
-  std::map<std::uint64_t, loaded_module> by_context_;
+  std::map<std::pair<std::uint64_t, kernel_set>, loaded_module> by_context_;
 };
 
 module_table& modules() { return immortal<module_table>(); }
@@ -52,20 +71,20 @@ kernel_state state_of(const loaded_module& known) {
 
 }  // namespace
 
-kernel_state look_at_kernels(const stream_scope& stream) {
-  if (const loaded_module* known = modules().find(stream)) return state_of(*known);
+kernel_state look_at_kernels(const stream_scope& stream, kernel_set which) {
+  if (const loaded_module* known = modules().find(stream, which)) return state_of(*known);
   if (wait_is_pending()) collect_all();
   return {.refusal = foreseen_refusal(stream.device()),
           .stream_busy = stream.capturing() || !stream.idle(),
           .wait_pending = wait_is_pending()};
 }
 
-kernel_state load_kernels(const stream_scope& stream) {
-  if (const loaded_module* known = modules().find(stream)) return state_of(*known);
+kernel_state load_kernels(const stream_scope& stream, kernel_set which) {
+  if (const loaded_module* known = modules().find(stream, which)) return state_of(*known);
   collect_all();
   const blocking_permit permit;
   if (!permit) return {.refusal = nullptr, .wait_pending = true};
-  return state_of(modules().add(stream, load_module(ptx, names)));
+  return state_of(modules().add(stream, which, load(which, stream.device())));
 }
 
 void require_kernels(const kernel_state& state) {
@@ -83,13 +102,15 @@ std::size_t blocks_for(std::size_t threads, traffic kind, const stream_scope& st
   return std::min(divide_up(threads, kernels::block_size), most);
 }
 
-#define STREAMCOPY_DEFINE(name, Arguments)                                         \
-  void launch(const kernels::Arguments& arguments, std::size_t blocks,             \
-              const stream_scope& stream) {                                        \
-    launch_function(modules().find(stream)->functions[position_of(#name)], blocks, \
-                    kernels::block_size, &arguments, stream);                      \
+#define STREAMCOPY_DEFINE(name, Arguments)                                          \
+  void launch(const kernels::Arguments& arguments, std::size_t blocks,              \
+              const stream_scope& stream) {                                         \
+    constexpr kernel_id id = identify(#name);                                       \
+    launch_function(modules().find(stream, id.set)->functions[id.position], blocks, \
+                    kernels::block_size, &arguments, stream);                       \
   }
-STREAMCOPY_KERNELS(STREAMCOPY_DEFINE)
+STREAMCOPY_COPY_KERNELS(STREAMCOPY_DEFINE)
+STREAMCOPY_ADD_KERNELS(STREAMCOPY_DEFINE)
 #undef STREAMCOPY_DEFINE
 
 }  // namespace streamcopy::detail

@@ -8,11 +8,14 @@
 
 namespace streamcopy::detail {
 
+/// Each is a module, loaded when it is first needed.
+enum class kernel_set : std::uint8_t { copy, add };
+
 /// It loads nothing.
-[[nodiscard]] kernel_state look_at_kernels(const stream_scope& stream);
+[[nodiscard]] kernel_state look_at_kernels(const stream_scope& stream, kernel_set which);
 
 /// Loads them into the stream's context, if they are not there and no memory wait is pending.
-[[nodiscard]] kernel_state load_kernels(const stream_scope& stream);
+[[nodiscard]] kernel_state load_kernels(const stream_scope& stream, kernel_set which);
 
 /// Throws unless they are loaded or may be.
 void require_kernels(const kernel_state& state);
@@ -25,7 +28,8 @@ enum class traffic : std::uint8_t { device, link };
 // A launch for each kernel, chosen by the type of its arguments. The kernels must be loaded.
 #define STREAMCOPY_DECLARE(name, Arguments) \
   void launch(const kernels::Arguments& arguments, std::size_t blocks, const stream_scope& stream);
-STREAMCOPY_KERNELS(STREAMCOPY_DECLARE)
+STREAMCOPY_COPY_KERNELS(STREAMCOPY_DECLARE)
+STREAMCOPY_ADD_KERNELS(STREAMCOPY_DECLARE)
 #undef STREAMCOPY_DECLARE
 
 }  // namespace streamcopy::detail

@@ -17,6 +17,17 @@ void refuse_repeated_destination(const layout& what, operand_name dst);
 /// Throws if the two sides share a byte. Views that only interleave pass.
 void refuse_overlap(const layout& what);
 
+/// Runs of bytes at equal steps.
+struct spaced_runs {
+  const void* first;
+  std::size_t count;
+  std::ptrdiff_t step_bytes;
+  std::size_t run_bytes;
+};
+
+/// The runs of `apart` may not overlap each other.
+[[nodiscard]] bool share_a_byte(spaced_runs apart, spaced_runs other);
+
 struct tagged_range {
   byte_range range;
   std::size_t tag;

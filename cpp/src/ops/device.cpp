@@ -31,8 +31,10 @@ std::string warm_up(std::optional<int> device) {
   start_background();
   start_workers();
   prepare_staging();
-  const char* refusal = load_kernels(scope).why_not(load_when::needed);
-  return refusal != nullptr ? refusal : "";
+  for (const kernel_set each : {kernel_set::copy, kernel_set::add}) {
+    if (const char* refusal = load_kernels(scope, each).why_not(load_when::needed)) return refusal;
+  }
+  return "";
 }
 
 void enable_peer_access(int device, int peer) { set_peer_access(device, peer, true); }

@@ -32,7 +32,7 @@ call_facts gather_facts(const stream_scope& stream, kernel_use wish) {
   using enum setting;
   call_facts facts = gather_facts(stream);
   if (wish == kernel_use::never) return facts;
-  facts.kernels = look_at_kernels(stream);
+  facts.kernels = look_at_kernels(stream, kernel_set::copy);
   facts.upload = {configured(upload_kernel_min_pieces), configured(upload_kernel_max_size)};
   facts.download = {configured(download_kernel_min_pieces), configured(download_kernel_max_size)};
   facts.on_device = {configured(device_kernel_min_pieces), configured(device_kernel_max_size)};
@@ -50,7 +50,7 @@ transfer run(const request& asked, call_facts facts, const stream_scope& stream,
              const char* trace_name) {
   schedule steps = plan_request(asked, facts);
   if (steps.uses_kernel && !facts.kernels.loaded) {
-    facts.kernels = load_kernels(stream);
+    facts.kernels = load_kernels(stream, kernel_set::copy);
     if (!facts.kernels.loaded) steps = plan_request(asked, facts);
   }
 

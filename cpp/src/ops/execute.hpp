@@ -1,6 +1,7 @@
 #pragma once
 
 #include "completion/guard.hpp"
+#include "kernels/indices.hpp"
 #include "plan/schedule.hpp"
 #include "staging/pool.hpp"
 
@@ -29,6 +30,12 @@ void execute_on_host(const execution& with, std::span<const piece> pieces, std::
 /// Returns what reports an index that is out of range.
 [[nodiscard]] std::shared_ptr<const late_error> execute(const execution& with,
                                                         const indexed_rows& job);
+
+/// Rows and their index, both of which a kernel can reach.
+[[nodiscard]] kernels::row_side kernel_side(const rows& given, const memory_facts& memory) noexcept;
+
+/// Where a kernel can leave the position of an index that is out of range.
+[[nodiscard]] std::shared_ptr<std::uint64_t> new_index_flag();
 
 /// `position` is one more than that of such an index, or zero if there was none.
 [[nodiscard]] std::shared_ptr<const late_error> report_bad_index(

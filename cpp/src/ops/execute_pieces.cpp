@@ -118,18 +118,13 @@ class staged_pieces final : public staged_work {
 
 kernels::row_side for_kernel(guard& call, const indexed_rows::operand& side) {
   const auto& [given, memory, device_index, numbers] = side;
-  kernels::row_side result{
-      address_of(given.data) + memory.device_offset, given.count, given.pitch_bytes, 0, 8, 8, 0};
-  if (device_index && given.index) {
-    result.index = address_of(given.index->data);
-    result.index_stride_bytes = given.index->stride_bytes;
-    result.index_bytes = given.index->item_bytes;
-    result.index_signed = given.index->is_signed ? 1 : 0;
-  } else if (!numbers.empty()) {
+  kernels::row_side result = kernel_side(given, memory);
+  if (!numbers.empty()) {
     const auto table = allocate_pinned(numbers.size_bytes());
     std::memcpy(table.get(), numbers.data(), numbers.size_bytes());
     call.attach(table);
     result.index = address_of(table.get());
+    result.index_stride_bytes = result.index_bytes = sizeof(std::uint64_t);
   }
   return result;
 }
@@ -190,8 +185,7 @@ void execute_on_host(const execution& with, std::span<const piece> pieces, std::
 }
 
 std::shared_ptr<const late_error> execute(const execution& with, const indexed_rows& job) {
-  const auto flag = std::reinterpret_pointer_cast<std::uint64_t>(allocate_pinned(8));
-  *flag = 0;
+  const auto flag = new_index_flag();
   with.call.attach(flag);
   const kernels::row_side dst = for_kernel(with.call, job.dst);
   const kernels::row_side src = for_kernel(with.call, job.src);
@@ -205,6 +199,23 @@ std::shared_ptr<const late_error> execute(const execution& with, const indexed_r
     launch(arguments, blocks_for(threads, kind, with.stream()), with.stream());
   }
   return report_bad_index(flag);
+}
+
+kernels::row_side kernel_side(const rows& given, const memory_facts& memory) noexcept {
+  const row_index index = given.index.value_or(row_index{});
+  return {address_of(given.data) + memory.device_offset,
+          given.count,
+          given.pitch_bytes,
+          address_of(index.data),
+          index.stride_bytes,
+          index.item_bytes,
+          index.is_signed ? 1U : 0U};
+}
+
+std::shared_ptr<std::uint64_t> new_index_flag() {
+  auto flag = std::reinterpret_pointer_cast<std::uint64_t>(allocate_pinned(sizeof(std::uint64_t)));
+  *flag = 0;
+  return flag;
 }
 
 std::shared_ptr<const late_error> report_bad_index(std::shared_ptr<const std::uint64_t> position) {

@@ -53,7 +53,7 @@ void start_load(const stream_scope& stream, unsigned rounds) {
 
 double time_load(stream_ref load_stream, unsigned load_rounds) {
   const stream_scope scope{load_stream};
-  require_kernels(load_kernels(scope));
+  require_kernels(load_kernels(scope, kernel_set::copy));
   const stopwatch watch{scope, [&] { start_load(scope, load_rounds); }};
   drain(scope);
   return watch.elapsed_ns();

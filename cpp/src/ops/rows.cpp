@@ -3,11 +3,8 @@
 #include "layout/overlap.hpp"
 #include "ops/batch.hpp"
 #include "ops/execute.hpp"
-#include "plan/row_numbers.hpp"
+#include "ops/row_operand.hpp"
 #include "support/waiting.hpp"
-
-#include <bit>
-#include <cstdlib>
 
 namespace streamcopy {
 
@@ -17,76 +14,18 @@ namespace {
 
 constexpr const char* trace_name = "streamcopy.copy_rows";
 
-byte_range span_of(const void* data, std::size_t count, std::ptrdiff_t stride,
-                   std::size_t item_bytes) {
-  if (data == nullptr) return {0, item_bytes};
-  return layout{nullptr, static_cast<const std::byte*>(data), item_bytes, {{count, 0, stride}}}
-      .bounds(side::src);
+/// Brings a device index to the host, which waits for the stream.
+void read_on_host(row_operand& side, stream_ref stream, const batch_options& options) {
+  if (!side.device_index || !side.given.index) return;
+  const view source = side.index_view();
+  std::vector<std::byte> bytes(source.nbytes());
+  copy({bytes.data(), bytes.size()}, source, stream,
+       {.held = options.held, .after = options.after, .wait_producer = options.wait_producer});
+  row_index index = *side.given.index;
+  index.data = bytes.data();
+  index.stride_bytes = index.item_bytes;
+  side.numbers = read_rows(index);
 }
-
-/// One side of the call, checked as far as the host can see it.
-struct row_operand {
-  const rows& given;
-  const char* name;
-  byte_range bounds{};
-  memory_facts memory{};
-  std::optional<memory_facts> device_index{};
-  row_numbers numbers{};  // Empty without an index, and while it is on the device.
-
-  row_operand(const rows& operand, std::size_t row_bytes, const char* side_name,
-              const char* index_name)
-      : given{operand}, name{side_name} {
-    if (given.count > 0 && row_bytes > 0) {
-      bounds = span_of(given.data, given.count, given.pitch_bytes, row_bytes);
-      memory = inspect(bounds.begin, bounds.nbytes, {name}, given.on_device);
-    }
-    const row_index index = given.index.value_or(row_index{});
-    if (index.count == 0) return;
-    if (!std::has_single_bit(index.item_bytes) || index.item_bytes > 8) {
-      refuse(index_name, " has entries of ", +index.item_bytes, " bytes; use 1, 2, 4 or 8");
-    }
-    const auto range = span_of(index.data, index.count, index.stride_bytes, index.item_bytes);
-    const auto facts = inspect(range.begin, range.nbytes, {index_name}, index.on_device);
-    if (on_host(facts.kind) && !facts.device_writes) {
-      numbers = read_rows(index);
-      check_range(numbers, index.is_signed, given.count, name);
-    } else {
-      device_index = facts;
-    }
-  }
-
-  [[nodiscard]] std::size_t selected() const {
-    return given.index ? given.index->count : given.count;
-  }
-  [[nodiscard]] std::uint64_t row(std::size_t position) const {
-    return numbers.empty() ? position : numbers[position];
-  }
-  [[nodiscard]] std::byte* address(std::size_t position) const {
-    return static_cast<std::byte*>(given.data) +
-           (static_cast<std::ptrdiff_t>(row(position)) * given.pitch_bytes);
-  }
-  [[nodiscard]] buffer_use index_use() const {
-    return {given.index ? given.index->within.state : nullptr, access::read};
-  }
-  [[nodiscard]] indexed_rows::operand for_kernel() const {
-    return {given, memory, device_index, numbers};
-  }
-
-  /// Brings a device index to the host, which waits for the stream.
-  void fetch_index(stream_ref stream, const batch_options& options) {
-    if (!device_index || !given.index) return;
-    row_index index = *given.index;
-    view source{index.data, index.item_bytes};
-    source.dimensions = {{index.count, index.stride_bytes}};
-    source.within = index.within;
-    std::vector<std::byte> bytes(source.nbytes());
-    copy({bytes.data(), bytes.size()}, source, stream,
-         {.held = options.held, .after = options.after, .wait_producer = options.wait_producer});
-    index.data = bytes.data();
-    index.stride_bytes = index.item_bytes;
-    numbers = read_rows(index);
-  }
-};
 
 void refuse_dependence(const row_operand& dst, const row_operand& src, std::size_t row_bytes) {
   if (!dst.bounds.meets(src.bounds)) return;
@@ -152,7 +91,8 @@ struct rows_call {
     const indexed_rows job{dst.for_kernel(), src.for_kernel(), dst.selected(), options.parts};
     const auto by_kernel = [&] { return kernel_takes(job, terms_of(options), facts); };
     // Here, since the request itself depends on whether loading works.
-    if (!explains && !facts.kernels.loaded && by_kernel()) facts.kernels = load_kernels(stream);
+    if (!explains && !facts.kernels.loaded && by_kernel())
+      facts.kernels = load_kernels(stream, kernel_set::copy);
     if (by_kernel()) {
       request asked{terms_of(options), facts};
       asked.indexed = job;
@@ -163,7 +103,7 @@ struct rows_call {
     stream.refuse_capture("without the kernel, reading a device index waits for the stream, which");
     for (row_operand* each : {&dst, &src}) {
       if (!explains) {
-        each->fetch_index(stream.ref(), options);
+        read_on_host(*each, stream.ref(), options);
       } else if (each->device_index) {  // The rows are not known, so take them as scattered.
         each->numbers.resize(each->selected());
       }
@@ -197,14 +137,7 @@ transfer copy_rows(const rows& dst_rows, const rows& src_rows, std::size_t row_b
                     gather_facts(scope, options.kernel)};
   const row_operand& dst = current.dst;
   const row_operand& src = current.src;
-  if (dst.selected() != src.selected()) {
-    refuse(dst_rows.index ? "dst_index" : "dst", " gives ", dst.selected(), " rows but ",
-           src_rows.index ? "src_index" : "src", " gives ", src.selected(), "; make them equal");
-  }
-  if (dst_rows.count > 1 && static_cast<std::size_t>(std::abs(dst_rows.pitch_bytes)) < row_bytes) {
-    refuse("the rows of dst overlap: they have ", row_bytes, " bytes and a pitch of ",
-           dst_rows.pitch_bytes, "; write to a view in which each row has its own memory");
-  }
+  check_pairing(dst, src, row_bytes);
   check_distinct(dst.numbers, dst_rows.count);
   report_read(src_rows.was_read, dst.memory, src.memory, options.read, scope.capturing());
   if (row_bytes == 0) return current.run_as_pieces();

@@ -1,6 +1,6 @@
 #include "plan/row_numbers.hpp"
 
-#include "kernels/bodies.hpp"
+#include "kernels/indices.hpp"
 #include "support/message.hpp"
 #include "support/reserve.hpp"
 #include "support/waiting.hpp"

@@ -1,6 +1,6 @@
 #include "plan/views.hpp"
 
-#include "kernels/bodies.hpp"
+#include "kernels/copy.hpp"
 #include "layout/boxes.hpp"
 
 namespace streamcopy::detail {

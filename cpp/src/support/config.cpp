@@ -44,8 +44,10 @@ constexpr auto definitions = std::to_array<definition>({
     {"device_kernel_max_size", unit::bytes, 256 * mib, 0, unbounded},
     {"pinned_cache", unit::bytes, 512 * mib, 0, unbounded},
     {"device_cache", unit::bytes, 256 * mib, 0, unbounded},
+    {"add_route", unit::count, 0, 0, 4},
+    {"use_bulk_reduce", unit::flag, 1, 0, 1},
 });
-static_assert(definitions.size() == static_cast<std::size_t>(setting::device_cache) + 1);
+static_assert(definitions.size() == static_cast<std::size_t>(setting::use_bulk_reduce) + 1);
 
 const definition& define(setting which) { return definitions.at(static_cast<std::size_t>(which)); }
 

@@ -61,6 +61,13 @@ py::object make_plan(const sc::plan& summary) {
                 py::str{summary.reason});
 }
 
+py::object make_plan(const sc::add_plan& chosen) {
+  const std::string reason = to_string(chosen);
+  return make_plan({.api = chosen.route != sc::add_route::none ? sc::api::kernel : sc::api::none,
+                    .staged = chosen.staged,
+                    .reason = reason.c_str()});
+}
+
 void bind_transfers(py::module_& module) {
   transfer_type::create(module, "streamcopy.Transfer",
                         "A point in a stream. Dropping it releases nothing early.");

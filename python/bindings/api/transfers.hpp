@@ -10,5 +10,6 @@ namespace bindings {
 [[nodiscard]] const sc::transfer& point_of(py::handle transfer);
 
 [[nodiscard]] py::object make_plan(const sc::plan& summary);
+[[nodiscard]] py::object make_plan(const sc::add_plan& chosen);
 
 }  // namespace bindings

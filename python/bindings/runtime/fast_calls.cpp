@@ -16,7 +16,7 @@ signature::signature(std::string_view declaration, const char* doc)
       continue;
     }
     parameters_.push_back(word.substr(0, word.find_first_of("=,)")));
-    if (word.find('=') == std::string::npos) ++required_;
+    if (!keyword_only && word.find('=') == std::string::npos) ++required_;
     if (!keyword_only) ++most_positional_;
   }
 }

@@ -1,0 +1,150 @@
+#pragma once
+
+#include "block.hpp"
+#include "kernels/numbers.hpp"
+#include "world.hpp"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+namespace sim {
+
+namespace kernels = streamcopy::kernels;
+
+/// The members of `kernels/gpu.cuh`. What the device could not do is a fault.
+class gpu {
+ public:
+  using u64 = kernels::u64;
+  using quad = kernels::quad;
+
+  gpu(const context& owner, int architecture) : owner_{owner}, architecture_{architecture} {}
+
+  /// Runs one block, whose threads interleave at their loads and meet at their barriers.
+  void run_block(unsigned threads, const std::function<void(unsigned)>& body) {
+    static auto* const fibers = new thread_block;
+    block_ = fibers;
+    shared_.clear();
+    unread_.resize(threads);
+    block_->run(threads, body);
+    require(std::ranges::all_of(unread_, &std::vector<std::function<void()>>::empty),
+            CUDA_ERROR_ILLEGAL_ADDRESS);
+  }
+
+  char* at(u64 address, u64 nbytes) {
+    auto found = seen_.upper_bound(address);
+    if (found == seen_.end() || address < found->second->address) {
+      const std::scoped_lock lock{world().mutex};
+      const auto range = find_allocation(address);
+      require(range && range->live && range->kind != memory_kind::registered,
+              CUDA_ERROR_ILLEGAL_ADDRESS);
+      require(reaches(owner_, *range), CUDA_ERROR_ILLEGAL_ADDRESS);
+      found = seen_.emplace(range->address + range->nbytes, range).first;
+    }
+    require(nbytes <= found->first - address, CUDA_ERROR_ILLEGAL_ADDRESS);
+    return found->second->backing + (address - found->second->address);
+  }
+
+  template <class T>
+  T load(u64 address) {
+    const T value = place<T>(address);
+    block_->interleave();
+    return value;
+  }
+
+  quad load_once(u64 address) { return load<quad>(address); }
+
+  template <class T>
+  void store(u64 address, const T& value) {
+    place<T>(address) = value;
+  }
+
+  template <class T>
+  T& shared() {
+    if (shared_.empty()) shared_.resize((sizeof(T) / sizeof(line)) + 1);
+    return *reinterpret_cast<T*>(shared_.data());
+  }
+
+  void sync_block() { block_->barrier(kernels::block_size); }
+  void sync_warp() { block_->barrier(kernels::warp_size); }
+  static unsigned count_bits(unsigned mask) { return std::popcount(mask); }
+  static unsigned increment(unsigned& counter) { return counter++; }
+
+  unsigned match(unsigned value, unsigned bits, bool present) {
+    const unsigned me = block_->thread();
+    value &= (1U << bits) - 1;
+    offers_.at(me) = present ? value : ~0U;
+    sync_warp();
+    unsigned peers = 0;
+    for (unsigned lane = 0; lane < kernels::warp_size; ++lane) {
+      if (offers_[me - (me % kernels::warp_size) + lane] == value) peers |= 1U << lane;
+    }
+    sync_warp();
+    return peers;
+  }
+
+  template <class T>
+  void atomic_add(u64 address, T value) {
+    T& target = place<T>(address);
+    if constexpr (std::is_same_v<T, float>) {
+      target = flushed(flushed(target) + flushed(value));
+    } else {
+      kernels::round_into(target, kernels::widen(target) + kernels::widen(value));
+    }
+  }
+
+  template <class T>
+  void atomic_add_vector(u64 address, quad value, T, bool aligned_to_16) {
+    if constexpr (std::is_same_v<T, kernels::bfloat16>) require_sm_90();
+    require(address % (aligned_to_16 ? 16 : 4) == 0, CUDA_ERROR_MISALIGNED_ADDRESS);
+    const auto values = kernels::same_bits<kernels::pack<T, 16 / sizeof(T)>>(value);
+    for (const T each : values.items) atomic_add(std::exchange(address, address + sizeof(T)), each);
+  }
+
+  /// It reads its source as late as it may.
+  template <class T>
+  void add_in_bulk(u64 address, const quad* staged, unsigned nbytes, T sample) {
+    require_sm_90();
+    unread_[block_->thread()].emplace_back([=, this] {
+      for (u64 i = 0; i < nbytes / 16; ++i) {
+        atomic_add_vector(address + (16 * i), staged[i], sample, true);
+      }
+    });
+  }
+
+  void publish_to_bulk() const { require_sm_90(); }
+
+  void await_bulk_reads() {
+    for (const auto& each : std::exchange(unread_[block_->thread()], {})) each();
+  }
+
+  static void fail_on_index() { throw refusal{CUDA_ERROR_ASSERT}; }
+
+ private:
+  struct alignas(128) line {
+    std::array<unsigned char, 128> garbage{};
+    line() { garbage.fill(0xa5); }
+  };
+
+  template <class T>
+  T& place(u64 address) {
+    require(address % alignof(T) == 0, CUDA_ERROR_MISALIGNED_ADDRESS);
+    return *reinterpret_cast<T*>(at(address, sizeof(T)));
+  }
+
+  static float flushed(float value) {
+    return std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(0.0F, value) : value;
+  }
+
+  void require_sm_90() const { require(architecture_ >= 90, CUDA_ERROR_ILLEGAL_INSTRUCTION); }
+
+  const context& owner_;
+  int architecture_;
+  std::map<CUdeviceptr, std::shared_ptr<allocation>> seen_;  // By end address.
+  thread_block* block_{};
+  std::vector<line> shared_;
+  std::array<unsigned, kernels::block_size> offers_{};
+  std::vector<std::vector<std::function<void()>>> unread_;
+};
+
+}  // namespace sim

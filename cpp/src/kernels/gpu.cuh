@@ -1,0 +1,158 @@
+#pragma once
+
+#include "kernels/numbers.hpp"
+
+namespace streamcopy::kernels {
+
+/// Not by `__cvta_global_to_generic`, on which NVRTC 12.8 can loop for ever.
+template <class T>
+STREAMCOPY_DEVICE T* global(u64 address) {
+  auto* pointer = reinterpret_cast<T*>(address);
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+/// What a kernel's body may ask of the machine. The simulator has the same members.
+struct gpu {
+  /// A pointer to some bytes of global memory.
+  STREAMCOPY_DEVICE char* at(u64 address, u64) { return reinterpret_cast<char*>(address); }
+
+  template <class T>
+  STREAMCOPY_DEVICE T load(u64 address) {
+    return *global<T>(address);
+  }
+
+  /// For bytes that the kernel never writes. They are the first to leave the cache.
+  STREAMCOPY_DEVICE quad load_once(u64 address) {
+    quad value;
+    auto& [a, b, c, d] = value.words;
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                 : "l"(address));
+    return value;
+  }
+
+  template <class T>
+  STREAMCOPY_DEVICE void store(u64 address, const T& value) {
+    *global<T>(address) = value;
+  }
+
+  /// The block's one instance, not initialised.
+  template <class T>
+  STREAMCOPY_DEVICE T& shared() {
+    __shared__ T instance;
+    return instance;
+  }
+
+  STREAMCOPY_DEVICE void sync_block() { __syncthreads(); }
+  STREAMCOPY_DEVICE void sync_warp() { __syncwarp(); }
+  STREAMCOPY_DEVICE unsigned count_bits(unsigned mask) { return __popc(mask); }
+
+  /// The present lanes whose low `bits` of `value` equal this one's. The whole warp calls it.
+  STREAMCOPY_DEVICE unsigned match(unsigned value, unsigned bits, bool present) {
+    unsigned peers = __ballot_sync(~0U, present);
+    STREAMCOPY_UNROLL
+    for (unsigned bit = 0; bit < 10; ++bit) {
+      if (bit == bits) break;
+      const bool set = (value >> bit & 1) != 0;
+      const unsigned with_it = __ballot_sync(~0U, set);
+      peers &= set ? with_it : ~with_it;
+    }
+    return peers;
+  }
+
+  /// Atomically, in shared memory. Returns the old value.
+  STREAMCOPY_DEVICE unsigned increment(unsigned& counter) { return atomicAdd(&counter, 1U); }
+
+#define STREAMCOPY_ATOMIC_ADD(T, type, constraint)                                       \
+  STREAMCOPY_DEVICE void atomic_add(u64 address, T value) {                              \
+    asm volatile("red.global.add." type " [%0], %1;" ::"l"(address), constraint(value)); \
+  }
+  STREAMCOPY_ATOMIC_ADD(float, "f32", "f")  // It takes a denormal for zero.
+  STREAMCOPY_ATOMIC_ADD(double, "f64", "d")
+  STREAMCOPY_ATOMIC_ADD(unsigned, "u32", "r")
+  STREAMCOPY_ATOMIC_ADD(u64, "u64", "l")
+
+  STREAMCOPY_DEVICE void atomic_add(u64 address, float16 value) {
+    asm volatile("red.global.add.noftz.f16 [%0], %1;" ::"l"(address), "h"(value.bits));
+  }
+
+  STREAMCOPY_DEVICE void atomic_add(u64 address, bfloat16 value) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.noftz.bf16 [%0], %1;" ::"l"(address), "h"(value.bits));
+#else
+    auto* target = global<unsigned short>(address);
+    for (unsigned short seen = *target;;) {
+      bfloat16 sum;
+      round_into(sum, widen(bfloat16{seen}) + widen(value));
+      const unsigned short found = atomicCAS(target, seen, sum.bits);
+      if (found == seen) return;
+      seen = found;
+    }
+#endif
+  }
+
+#define STREAMCOPY_ADD_WORDS(type)                                                                 \
+  STREAMCOPY_UNROLL                                                                                \
+  for (unsigned i = 0; i < 4; ++i) {                                                               \
+    asm volatile("red.global.add." type " [%0], %1;" ::"l"(address + 4 * i), "r"(value.words[i])); \
+  }
+
+#if __CUDA_ARCH__ >= 900
+#define STREAMCOPY_ADD_VECTOR(rounding, type)                                                     \
+  if (aligned_to_16) {                                                                            \
+    asm volatile("red.global.add." rounding "v4." type " [%0], {%1, %2, %3, %4};" ::"l"(address), \
+                 "r"(value.words[0]), "r"(value.words[1]), "r"(value.words[2]),                   \
+                 "r"(value.words[3]));                                                            \
+  } else {                                                                                        \
+    STREAMCOPY_ADD_WORDS(rounding type)                                                           \
+  }
+#define STREAMCOPY_ADD_IN_BULK(type)                                                     \
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add." type            \
+               " [%0], [%1], %2;" ::"l"(address),                                        \
+               "r"(static_cast<unsigned>(__cvta_generic_to_shared(staged))), "r"(nbytes) \
+               : "memory")
+#define STREAMCOPY_ON_SM_90(...) __VA_ARGS__
+#else
+#define STREAMCOPY_ADD_VECTOR(rounding, type) STREAMCOPY_ADD_WORDS(rounding type)
+#define STREAMCOPY_ON_SM_90(...) __trap()
+#endif
+
+  /// 16 bytes of the sample's type, to an address that is aligned to 4 at least.
+  STREAMCOPY_DEVICE void atomic_add_vector(u64 address, quad value, float, bool aligned_to_16){
+      STREAMCOPY_ADD_VECTOR("", "f32")} STREAMCOPY_DEVICE
+      void atomic_add_vector(u64 address, quad value, float16, bool aligned_to_16){
+          STREAMCOPY_ADD_VECTOR("noftz.", "f16x2")} STREAMCOPY_DEVICE
+      void atomic_add_vector(u64 address, quad value, bfloat16, bool aligned_to_16) {
+    STREAMCOPY_ON_SM_90(STREAMCOPY_ADD_VECTOR("noftz.", "bf16x2"));
+  }
+
+  /// Starts adding shared memory to global memory. Both are aligned to 16 bytes.
+  STREAMCOPY_DEVICE void add_in_bulk(u64 address, const quad* staged, unsigned nbytes, float) {
+    STREAMCOPY_ON_SM_90(STREAMCOPY_ADD_IN_BULK("f32"));
+  }
+  STREAMCOPY_DEVICE void add_in_bulk(u64 address, const quad* staged, unsigned nbytes, float16) {
+    STREAMCOPY_ON_SM_90(STREAMCOPY_ADD_IN_BULK("noftz.f16"));
+  }
+  STREAMCOPY_DEVICE void add_in_bulk(u64 address, const quad* staged, unsigned nbytes, bfloat16) {
+    STREAMCOPY_ON_SM_90(STREAMCOPY_ADD_IN_BULK("noftz.bf16"));
+  }
+
+  /// Lets `add_in_bulk` see what this thread has written to shared memory.
+  STREAMCOPY_DEVICE void publish_to_bulk() {
+    STREAMCOPY_ON_SM_90(asm volatile("fence.proxy.async.shared::cta;" :: : "memory"));
+  }
+
+  /// Waits until this thread's `add_in_bulk`s have read their shared memory.
+  STREAMCOPY_DEVICE void await_bulk_reads() {
+    STREAMCOPY_ON_SM_90(
+        asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" :: : "memory"));
+  }
+
+  /// Ends the context with a device-side assertion.
+  STREAMCOPY_DEVICE void fail_on_index() {
+    __assertfail("index out of bounds", "streamcopy", 0, "add_rows", 1);
+  }
+};
+
+}  // namespace streamcopy::kernels
