@@ -54,6 +54,22 @@ def rows_of(device):
     return Foreign(device.ptr, (8, N // 8), owner=device)
 
 
+def add_sevens(source, stream, **options):
+    table = sc.pinned_empty((2, 4), "i4")
+    table[:] = 0
+    target = table if options else sc.to_device(table, stream)
+    index = sc.to_device(np.array([1, 0]), stream)
+    sc.add_rows(
+        target,
+        source.view("i4").reshape(-1, 4),
+        stream,
+        dst_index=index,
+        src_index=[0, 1],
+        **options,
+    )
+    return Foreign(target.ptr, (32,), owner=target) if not options else table.view("u1")
+
+
 def write_sevens(words, stream):
     ops = [sc.WriteValue(words, 0x07070707)] * 300 + [sc.WaitValue(words, 1)]
     sc.batch_mem_op(ops, stream)
@@ -83,6 +99,8 @@ CALLS = {
         sc.pinned_empty((8, N // 8)),
         lambda to: sc.copy_rows(to, rows_of(d), s, src_index=sc.to_device(np.arange(8), s)),
     ),
+    "add_rows": lambda p, d, s: add_sevens(p[:64].copy(), s),
+    "add_rows grouped": lambda p, d, s: add_sevens(p, s, deterministic=True),
     "batch_mem_op": lambda p, d, s: write_sevens(sc.pinned_empty(1, "u4"), s),
     "memcpy_async": lambda p, d, s: bare(d, s),
     "the rest": lambda p, d, s: [

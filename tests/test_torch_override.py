@@ -193,6 +193,15 @@ def test_a_copy_on_write_tensor_stays_shared(taken):
     assert (taken, torch._C._is_cow_tensor(src)) == ([], True)
 
 
+def as_rows(sample):
+    """The database has no index that is constant along a slice, and no `alpha` of 1."""
+    dim, index, src = sample.args
+    if index.ndim > 1 and index.numel():
+        line = [slice(None) if axis == dim % index.ndim else slice(1) for axis in range(index.ndim)]
+        index = index[tuple(line)].expand_as(index)
+    return SimpleNamespace(input=sample.input, args=(dim, index, src), kwargs={})
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["scatter_add", "index_add"])
 def test_the_samples_of_pytorchs_own_database(name, taken):
@@ -201,7 +210,8 @@ def test_the_samples_of_pytorchs_own_database(name, taken):
 
     info = next(each for each in op_db if each.name == name)
     for dtype in info.supported_dtypes("cuda"):
-        for sample in info.reference_inputs("cuda", dtype):
+        samples = list(info.reference_inputs("cuda", dtype))
+        for sample in [*samples, *map(as_rows, samples)]:
 
             def forms(given=sample):
                 rest, options = given.args, given.kwargs

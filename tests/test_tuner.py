@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import streamcopy as sc
-from streamcopy import _core, _tuner
+from streamcopy import _core, _system, _tuner
 from streamcopy._tuner import analysis, knobs, sweep
 from support import simulator
 from support.basics import KIB, MIB, run_script
@@ -89,6 +89,19 @@ def test_a_planted_count_crossover_is_found_whatever_a_change_of_route_costs(mon
     with sweep.Buffers(0, 128 * KIB) as buffers:
         tuned = knobs._tune_crossovers(buffers, "upload", {"upload_kernel_min_pieces": 4}, 5)
     assert tuned == {"upload_kernel_min_pieces": 7}
+
+
+@pytest.mark.parametrize(("bulk_ns", "chosen"), [(800, 1), (990, 0), (1200, 0)])
+def test_bulk_reduction_is_chosen_only_where_it_wins(bulk_ns, chosen, monkeypatch):
+    def time_ns(_, work, __):
+        reason = sc.explain_add(*work.args, **work.keywords).reason
+        return {"bulk reduce": bulk_ns, "vector atomics": 1000}[reason.partition(":")[0]]
+
+    if _system.device().capability < (9, 0):
+        pytest.skip("bulk reduction needs compute capability 9.0")
+    monkeypatch.setattr(knobs, "_time_ns", time_ns)
+    with sweep.Buffers(0, 128 * KIB) as buffers:
+        assert knobs._tune_adding(buffers, 5) == {"use_bulk_reduce": chosen}
 
 
 def test_a_nearly_full_card_gets_a_smaller_sweep():

@@ -77,6 +77,7 @@ void thread_block::interleave() {
 void thread_block::barrier(unsigned size) {
   fibers_[current_].waits_for = size;
   suspend();
+  if (failure_) std::rethrow_exception(failure_);  // A fault ends the whole block.
 }
 
 }  // namespace sim

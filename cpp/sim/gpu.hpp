@@ -6,7 +6,7 @@
 
 #include <bit>
 #include <cmath>
-#include <cstring>
+#include <typeindex>
 
 namespace sim {
 
@@ -61,14 +61,25 @@ class gpu {
 
   template <class T>
   T& shared() {
-    if (shared_.empty()) shared_.resize((sizeof(T) / sizeof(line)) + 1);
-    return *reinterpret_cast<T*>(shared_.data());
+    auto& lines = shared_[typeid(T)];
+    lines.resize((sizeof(T) / sizeof(line)) + 1);
+    return *reinterpret_cast<T*>(lines.data());
   }
 
   void sync_block() { block_->barrier(kernels::block_size); }
   void sync_warp() { block_->barrier(kernels::warp_size); }
   static unsigned count_bits(unsigned mask) { return std::popcount(mask); }
   static unsigned increment(unsigned& counter) { return counter++; }
+
+  unsigned fetch_add(u64 address, unsigned amount) {
+    auto& counter = place<unsigned>(address);
+    return std::exchange(counter, counter + amount);
+  }
+
+  /// Blocks run one after another, so a wait for one that has not started would never end.
+  void await_count(u64 address, unsigned count) {
+    require(place<unsigned>(address) >= count, CUDA_ERROR_LAUNCH_TIMEOUT);
+  }
 
   unsigned match(unsigned value, unsigned bits, bool present) {
     const unsigned me = block_->thread();
@@ -85,29 +96,35 @@ class gpu {
 
   template <class T>
   void atomic_add(u64 address, T value) {
-    T& target = place<T>(address);
     if constexpr (std::is_same_v<T, float>) {
+      T& target = place<T>(address);
       target = flushed(flushed(target) + flushed(value));
     } else {
-      kernels::round_into(target, kernels::widen(target) + kernels::widen(value));
+      add(address, value);
     }
+  }
+
+  template <class T>
+  void atomic_add_pair(u64 address, unsigned pair, T) {
+    place<unsigned>(address);
+    for_each_in<T>(address, pair, [this](u64 at, T each) { add(at, each); });
   }
 
   template <class T>
   void atomic_add_vector(u64 address, quad value, T, bool aligned_to_16) {
     if constexpr (std::is_same_v<T, kernels::bfloat16>) require_sm_90();
     require(address % (aligned_to_16 ? 16 : 4) == 0, CUDA_ERROR_MISALIGNED_ADDRESS);
-    const auto values = kernels::same_bits<kernels::pack<T, 16 / sizeof(T)>>(value);
-    for (const T each : values.items) atomic_add(std::exchange(address, address + sizeof(T)), each);
+    for_each_in<T>(address, value, [this](u64 at, T each) { atomic_add(at, each); });
   }
 
   /// It reads its source as late as it may.
   template <class T>
-  void add_in_bulk(u64 address, const quad* staged, unsigned nbytes, T sample) {
+  void add_in_bulk(u64 address, const quad* staged, unsigned nbytes, T) {
     require_sm_90();
+    place<quad>(address);
     unread_[block_->thread()].emplace_back([=, this] {
       for (u64 i = 0; i < nbytes / 16; ++i) {
-        atomic_add_vector(address + (16 * i), staged[i], sample, true);
+        for_each_in<T>(address + (16 * i), staged[i], [this](u64 at, T each) { add(at, each); });
       }
     });
   }
@@ -132,6 +149,18 @@ class gpu {
     return *reinterpret_cast<T*>(at(address, sizeof(T)));
   }
 
+  template <class T>
+  void add(u64 address, T value) {
+    T& target = place<T>(address);
+    kernels::round_into(target, kernels::widen(target) + kernels::widen(value));
+  }
+
+  template <class T, class Packed, class Visit>
+  static void for_each_in(u64 address, Packed packed, Visit visit) {
+    const auto values = kernels::same_bits<kernels::pack<T, sizeof packed / sizeof(T)>>(packed);
+    for (const T each : values.items) visit(std::exchange(address, address + sizeof(T)), each);
+  }
+
   static float flushed(float value) {
     return std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(0.0F, value) : value;
   }
@@ -142,7 +171,7 @@ class gpu {
   int architecture_;
   std::map<CUdeviceptr, std::shared_ptr<allocation>> seen_;  // By end address.
   thread_block* block_{};
-  std::vector<line> shared_;
+  std::map<std::type_index, std::vector<line>> shared_;
   std::array<unsigned, kernels::block_size> offers_{};
   std::vector<std::vector<std::function<void()>>> unread_;
 };

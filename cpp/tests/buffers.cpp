@@ -103,6 +103,25 @@ TEST_F(buffers, a_continuation_runs_when_the_transfer_is_done) {
   EXPECT_FALSE(outcome.get());
 }
 
+TEST_F(buffers, take_added_rows_in_program_order) {
+  const std::array<int, 6> values{1, 2, 10, 20, 100, 200};
+  const std::array<std::int64_t, 3> index{1, 0, 1};
+  const sc::stream other;
+  for (const bool deterministic : {false, true}) {
+    sc::buffer table = filled(16, 0, stream);
+    const sc::rows dst{table.data(), 2, 8, sc::row_index{index.data(), 3}, true, table.id()};
+    const sc::rows src{const_cast<int*>(values.data()), 3, 8};
+    constexpr sc::row_format format{sc::element_type::int32, 2};
+    const sc::add_plan chosen = sc::explain_add(dst, src, format, other, {deterministic});
+    EXPECT_EQ(chosen.route, deterministic ? sc::add_route::grouped : sc::add_route::scalar_atomics);
+    EXPECT_TRUE(chosen.staged);
+    sc::add_rows(dst, src, format, other, {deterministic});
+    std::array<int, 4> sums{};
+    sc::copy({sums.data(), sizeof sums}, table, stream);
+    EXPECT_EQ(sums, (std::array{10, 20, 101, 202}));
+  }
+}
+
 TEST_F(buffers, threads_share_hand_over_and_drop_them) {
   const sc::buffer shared = filled(4096, 7, stream);
   std::array<std::jthread, 8> threads;

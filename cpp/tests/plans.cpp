@@ -1,4 +1,5 @@
 // Plans are made from facts alone, with no driver.
+#include "plan/add.hpp"
 #include "plan/schedule.hpp"
 #include "support.hpp"
 #include "support/cpus.hpp"
@@ -31,6 +32,33 @@ TEST(plans, take_the_first_route_that_applies) {
   EXPECT_EQ(plan_scattered(own_pinned_memory, facts).api, sc::api::memcpy_batch_async);
   facts.stream.capturing = true;
   EXPECT_EQ(plan_scattered(own_pinned_memory, facts).api, sc::api::memcpy_async);
+}
+
+TEST(plans, group_rows_only_where_that_can_win) {
+  add_shape shape{.format = {sc::element_type::float32, 16},
+                  .count = 4096,
+                  .dst_rows = 1000,
+                  .src_rows = 4096,
+                  .device_index = true};
+  EXPECT_EQ(plan_add(shape, {}).route, sc::add_route::vector_atomics);
+  EXPECT_FALSE(plan_add(shape, {}).groups_if_hot);
+  shape.count = 1 << 20;
+  EXPECT_TRUE(plan_add(shape, {}).groups_if_hot);
+  shape.format.width = 128;
+  EXPECT_EQ(plan_add(shape, {}).route, sc::add_route::grouped);
+  shape.dst_rows = 5'000'000'000;
+  EXPECT_EQ(plan_add(shape, {.use_bulk_reduce = true}).route, sc::add_route::bulk_reduce);
+  shape.deterministic = true;
+  EXPECT_THROW(static_cast<void>(plan_add(shape, {})), std::invalid_argument);
+}
+
+TEST(plans, keep_the_largest_grouping_within_the_kernels_tables) {
+  constexpr std::size_t most = 4'000'000'000;
+  const grouping largest{
+      {.format = {sc::element_type::float16, 1}, .count = most, .dst_rows = most}};
+  EXPECT_EQ(largest.passes, 4);
+  EXPECT_EQ(largest.levels.size(), 8);
+  EXPECT_LT(largest.scratch_bytes, 17 * most);
 }
 
 TEST(cpu_quotas, come_from_the_processs_own_group_and_its_parents) {

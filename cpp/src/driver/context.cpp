@@ -141,9 +141,12 @@ int stream_scope::device() const {
 }
 
 std::uint64_t stream_scope::id() const {
-  unsigned long long id = 0;
-  cu().StreamGetId(handle(), &id);
-  return id;
+  if (!id_) {
+    unsigned long long id = 0;
+    cu().StreamGetId(handle(), &id);
+    id_ = id;
+  }
+  return *id_;
 }
 
 std::uint64_t stream_scope::context_id() const {

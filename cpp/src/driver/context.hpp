@@ -106,6 +106,7 @@ class stream_scope : immovable {
   context_handle context_;
   context_scope current_;
   bool capturing_;
+  mutable std::optional<std::uint64_t> id_;
 };
 
 /// Whether the stream captures; its context must be current. Throws for the legacy stream while a

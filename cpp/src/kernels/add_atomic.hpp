@@ -10,11 +10,16 @@ struct atomic_arguments {
   static constexpr unsigned in_flight = 4;  // Chunks that a team loads before it adds the first.
 
   row_pairs rows;
-  gate verdict;
-  u64 units;  // In a row.
+  u64 grouped;  // The address of a word that is set if the rows are grouped instead, or zero.
+  u64 units;    // In a row.
   unsigned team_shift;
   number type;
   bool dst_aligned_to_16;
+
+  template <class Gpu>
+  STREAMCOPY_DEVICE bool stands_down(Gpu& gpu) const {
+    return grouped != 0 && gpu.template load<unsigned>(grouped) != 0;
+  }
 };
 
 struct add_scalars_arguments : atomic_arguments {};
@@ -77,9 +82,30 @@ STREAMCOPY_DEVICE void for_each_batch(Gpu& gpu, const atomic_arguments& argument
   if (bad != 0) rows.report(gpu, ((bad - 1) / chunks) + 1);
 }
 
+/// A 16-bit atomic is a slow loop, so it is made one on a pair where `dst` has the other half.
+/// That half gets negative zero, which changes no value.
+template <class Element, class Gpu>
+STREAMCOPY_DEVICE void add_scalar(Gpu& gpu, const atomic_arguments& arguments,
+                                  const loaded_unit<Element>& one) {
+  if constexpr (sizeof(Element) == 2) {
+    const row_side& dst = arguments.rows.dst;
+    const bool dense = dst.pitch_bytes == static_cast<i64>(2 * arguments.units);
+    const bool upper = one.dst % 4 != 0;
+    const bool at_edge = one.units_left == (upper ? arguments.units : 1);
+    const u64 other_half = one.dst ^ 2;
+    if (!at_edge || (dense && other_half >= dst.data && other_half < dst.address(dst.rows))) {
+      const unsigned bits = one.value.bits;
+      gpu.atomic_add_pair(one.dst & ~u64{3}, upper ? (bits << 16) | 0x8000U : 0x80000000U | bits,
+                          one.value);
+      return;
+    }
+  }
+  gpu.atomic_add(one.dst, one.value);
+}
+
 template <class Gpu>
 STREAMCOPY_DEVICE void run(Gpu& gpu, const add_scalars_arguments& arguments, thread_place me) {
-  if (arguments.verdict.shuts_out(gpu, false)) return;
+  if (arguments.stands_down(gpu)) return;
   with_type(arguments.type, [&](auto sample) {
     using element = decltype(sample);
     for_each_batch<element>(
@@ -87,7 +113,7 @@ STREAMCOPY_DEVICE void run(Gpu& gpu, const add_scalars_arguments& arguments, thr
         [&](const auto& batch) {
           STREAMCOPY_UNROLL
           for (const auto& each : batch) {
-            if (each.dst != 0) gpu.atomic_add(each.dst, each.value);
+            if (each.dst != 0) add_scalar(gpu, arguments, each);
           }
         });
   });
@@ -95,7 +121,7 @@ STREAMCOPY_DEVICE void run(Gpu& gpu, const add_scalars_arguments& arguments, thr
 
 template <class Gpu>
 STREAMCOPY_DEVICE void run(Gpu& gpu, const add_vectors_arguments& arguments, thread_place me) {
-  if (arguments.verdict.shuts_out(gpu, false)) return;
+  if (arguments.stands_down(gpu)) return;
   for_each_batch<quad>(
       gpu, arguments, me, [&](u64 address) { return gpu.load_once(address); },
       [&](const auto& batch) {
@@ -112,7 +138,7 @@ STREAMCOPY_DEVICE void run(Gpu& gpu, const add_vectors_arguments& arguments, thr
 /// A chunk passes through shared memory, from where its team's first lane has it reduced.
 template <class Gpu>
 STREAMCOPY_DEVICE void run(Gpu& gpu, const add_in_bulk_arguments& arguments, thread_place me) {
-  if (arguments.verdict.shuts_out(gpu, false)) return;
+  if (arguments.stands_down(gpu)) return;
   constexpr unsigned in_flight = atomic_arguments::in_flight;
   struct alignas(128) stages {
     quad units[in_flight][block_size];

@@ -1,197 +1,205 @@
 #pragma once
 
-#include "kernels/numbers.hpp"
-#include "kernels/sort.hpp"
+#include "kernels/sum.hpp"
 
-// Summing sorted entries. A thread takes one column of a span of them, so the work is even however
-// hot a row is. A run that lies within the span goes to its destination, rounded once. One that
-// crosses an end leaves a partial sum, and those form a shorter sorted list for the next launch.
+// The grouped route: a sort and some levels of sums. All its steps are one launch, so that it costs
+// little when it stands down for atomics. Blocks draw tickets for pieces of work in order, and wait
+// only for earlier tickets. Those are held by running blocks, so any number of SMs will do.
 namespace streamcopy::kernels {
 
-struct sum_arguments {
-  gate verdict;
-  u64 entries;
-  u64 count;
-  u64 span;
+/// The words by which the blocks agree.
+struct grouping_state {
+  u64 grouped;  // Whether this route runs at all.
+
+  [[nodiscard]] STREAMCOPY_DEVICE u64 drawn() const { return grouped + 128; }
+  [[nodiscard]] STREAMCOPY_DEVICE u64 finished() const { return grouped + 256; }
+  [[nodiscard]] STREAMCOPY_DEVICE u64 deepest_level() const { return grouped + 384; }
+  static constexpr u64 nbytes = 512;
+};
+
+/// It takes one block, which sets the state up.
+struct sample_arguments {
+  static constexpr unsigned a_thread = 4;
+  static constexpr unsigned samples = a_thread * block_size;
+  static constexpr unsigned bucket_bits = 12;
+
   row_side dst;
-  row_side src;
+  u64 count;
+  grouping_state state;
+  unsigned hot_samples;  // The rows are grouped if one turns up this often. Zero: in any case.
+
+  /// One from each of equal stretches, jittered so that no period in the index fools it.
+  [[nodiscard]] STREAMCOPY_DEVICE u64 position(unsigned sample) const {
+    return ((sample * u64{256}) + (mix(sample) >> 56)) * count / (samples * u64{256});
+  }
+  [[nodiscard]] static STREAMCOPY_DEVICE unsigned bucket(u64 row) {
+    return static_cast<unsigned>(mix(row) >> (64 - bucket_bits));
+  }
+  [[nodiscard]] static STREAMCOPY_DEVICE u64 mix(u64 value) {
+    value *= 0x9e3779b97f4a7c15;
+    return (value ^ (value >> 32)) * 0x9e3779b97f4a7c15;
+  }
+};
+
+struct grouped_arguments {
+  static constexpr unsigned most_passes = 4;
+  static constexpr unsigned most_levels = 10;
+
+  struct level {
+    u64 count;
+    u64 span;
+    u64 next_entries;
+    u64 partials;
+  };
+
+  row_pairs rows;
+  grouping_state state;
+  u64 entries[2];
+  u64 table;
+  u64 totals;
   u64 width;
-  u64 next_entries;  // Two for each span. Zero if there is only one span.
-  u64 partials;      // A row of sums for each of them.
+  unsigned passes;
+  unsigned bits;
   number type;
-  bool dst_aligned;  // To its elements.
+  bool dst_aligned;
+  bool by_vectors;
+  unsigned steps;
+  unsigned first_ticket[(3 * most_passes) + most_levels + 1];  // Of each step, and then the total.
+  level levels[most_levels];
 };
 
-struct sum_scalars_arguments : sum_arguments {};
-struct sum_vectors_arguments : sum_arguments {};
-struct sum_partials_arguments : sum_arguments {};
-
-/// One column of `Lanes` elements, over one span.
-template <class Element, class Source, unsigned Lanes, class Gpu>
-class span_sum {
- public:
-  STREAMCOPY_DEVICE span_sum(Gpu& gpu, const sum_arguments& arguments, u64 span, u64 column)
-      : gpu_{gpu},
-        arguments_{arguments},
-        first_element_{column * Lanes},
-        first_slot_{static_cast<unsigned>(2 * span)},
-        begin_{static_cast<unsigned>(span * arguments.span)},
-        end_{static_cast<unsigned>(least((span + 1) * arguments.span, arguments.count))} {}
-
-  STREAMCOPY_DEVICE void run() {
-    const unsigned first_row = entry_at(begin_).row;
-    const unsigned last_row = entry_at(end_ - 1).row;
-    if (begin_ > 0 && entry_at(begin_ - 1).row == first_row) open_before_ = first_row;
-    if (end_ < arguments_.count && entry_at(end_).row == last_row) open_after_ = last_row;
-    if (first_element_ == 0 && arguments_.next_entries != 0) {
-      pass_on(first_slot_, {first_row, entry::none});
-      pass_on(first_slot_ + 1, {last_row, entry::none});
-    }
-    clear();
-    for (unsigned at = begin_; at < end_; at += in_flight) add_batch(at);
-  }
-
- private:
-  using sum = decltype(widen(Element{}));
-  static constexpr unsigned in_flight = 4;
-
-  /// As it is loaded. The compiler keeps a `quad` in four registers, but not eight halves.
-  template <class T, unsigned Count>
-  struct raw_of {
-    using type = quad;
+template <class Gpu>
+STREAMCOPY_DEVICE bool finds_hot_row(Gpu& gpu, const sample_arguments& arguments, thread_place me) {
+  constexpr unsigned buckets = 1U << sample_arguments::bucket_bits;
+  struct tally {
+    unsigned seen[buckets];
+    unsigned hot;
   };
-  template <class T>
-  struct raw_of<T, 1> {
-    using type = T;
+  auto& all = gpu.template shared<tally>();
+  u64 rows[sample_arguments::a_thread];
+  STREAMCOPY_UNROLL
+  for (unsigned k = 0; k < sample_arguments::a_thread; ++k) {
+    rows[k] = arguments.position((k * block_size) + me.in_block());
+  }
+  look_up(gpu, arguments.dst, rows);
+  for (unsigned i = me.in_block(); i < buckets; i += block_size) all.seen[i] = 0;
+  if (me.in_block() == 0) all.hot = 0;
+  gpu.sync_block();
+  STREAMCOPY_UNROLL
+  for (const u64 row : rows) {
+    const unsigned before = gpu.increment(all.seen[sample_arguments::bucket(row)]);
+    if (before + 1 == arguments.hot_samples) gpu.increment(all.hot);
+  }
+  gpu.sync_block();
+  return all.hot != 0;
+}
+
+template <class Gpu>
+STREAMCOPY_DEVICE void run(Gpu& gpu, const sample_arguments& arguments, thread_place me) {
+  const bool grouped = arguments.hot_samples == 0 || finds_hot_row(gpu, arguments, me);
+  if (me.in_block() != 0) return;
+  gpu.store(arguments.state.grouped, grouped ? 1U : 0U);
+  gpu.store(arguments.state.drawn(), 0U);
+  gpu.store(arguments.state.finished(), 0U);
+  gpu.store(arguments.state.deepest_level(), 0U);
+}
+
+template <class Gpu>
+STREAMCOPY_DEVICE void run_sort_step(Gpu& gpu, const grouped_arguments& all, unsigned step,
+                                     thread_place me) {
+  const unsigned number = step / 3;
+  const sort_pass pass{all.rows.count,
+                       all.entries[number % 2],
+                       all.entries[(number + 1) % 2],
+                       all.table,
+                       all.totals,
+                       number * all.bits,
+                       all.bits};
+  switch (step % 3) {
+    case 0: count_digits(gpu, pass, all.rows, me); break;
+    case 1: scan_digits(gpu, pass, me); break;
+    default: place_entries(gpu, pass, me);
+  }
+}
+
+template <class Gpu>
+STREAMCOPY_DEVICE void run_level(Gpu& gpu, const grouped_arguments& all, unsigned number,
+                                 thread_place me) {
+  const auto sums_of = [&](const grouped_arguments::level& own, u64 entries, const row_side& src) {
+    return sum_arguments{entries,
+                         own.count,
+                         own.span,
+                         all.rows.dst,
+                         src,
+                         all.width,
+                         own.next_entries,
+                         own.partials,
+                         all.state.deepest_level(),
+                         number,
+                         all.dst_aligned};
   };
-  using raw_source = typename raw_of<Source, Lanes>::type;
-  using raw_element = typename raw_of<Element, Lanes>::type;
+  if (number > 0) {
+    const auto& before = all.levels[number - 1];
+    with_type(all.type, [&](auto sample) {
+      using sum = decltype(widen(sample));
+      const row_side partials{before.partials, 0, static_cast<i64>(all.width * sizeof(sum))};
+      sum_spans<decltype(sample), sum, 1>(
+          gpu, sums_of(all.levels[number], before.next_entries, partials), me);
+    });
+    return;
+  }
+  const sum_arguments sums = sums_of(all.levels[0], all.entries[all.passes % 2], all.rows.src);
+  if (all.by_vectors) {
+    with_vector_type(all.type, [&](auto sample) {
+      sum_spans<decltype(sample), decltype(sample), 16 / sizeof(sample)>(gpu, sums, me);
+    });
+  } else {
+    with_type(all.type, [&](auto sample) {
+      sum_spans<decltype(sample), decltype(sample), 1>(gpu, sums, me);
+    });
+  }
+}
 
-  STREAMCOPY_DEVICE entry entry_at(unsigned position) {
-    return gpu_.template load<entry>(arguments_.entries + (u64{position} * sizeof(entry)));
-  }
-
-  STREAMCOPY_DEVICE void pass_on(unsigned slot, entry next) {
-    gpu_.store(arguments_.next_entries + (u64{slot} * sizeof(entry)), next);
-  }
-
-  /// Negative zero is the one value that changes no other.
-  STREAMCOPY_DEVICE void clear() {
-    STREAMCOPY_UNROLL
-    for (sum& each : sums_.items) each = static_cast<sum>(-0.0F);
-  }
-
-  [[nodiscard]] STREAMCOPY_DEVICE bool aligned() const {
-    return Lanes > 1 || arguments_.dst_aligned;
-  }
-  [[nodiscard]] STREAMCOPY_DEVICE bool is_open(unsigned row) const {
-    return row == open_before_ || row == open_after_;
-  }
-  [[nodiscard]] STREAMCOPY_DEVICE u64 dst_of(unsigned row) const {
-    return arguments_.dst.address(row) + (first_element_ * sizeof(Element));
-  }
-
-  STREAMCOPY_DEVICE raw_source load_source(unsigned row) {
-    const u64 address = arguments_.src.address(row) + (first_element_ * sizeof(Source));
-    if constexpr (Lanes > 1) {
-      return gpu_.load_once(address);
-    } else {
-      return gpu_.template load<Source>(address);
-    }
-  }
-
-  /// All loads, those of the destinations too, are under way before the first is used.
-  STREAMCOPY_DEVICE void add_batch(unsigned at) {
-    entry next[in_flight + 1];
-    STREAMCOPY_UNROLL
-    for (unsigned k = 0; k <= in_flight; ++k) {
-      next[k] = at + k < end_ ? entry_at(at + k) : entry{entry::none, entry::none};
-    }
-    raw_source added[in_flight] = {};
-    raw_element before[in_flight] = {};
-    bool due[in_flight];
-    STREAMCOPY_UNROLL
-    for (unsigned k = 0; k < in_flight; ++k) {
-      if (next[k].source != entry::none) {
-        added[k] = load_source(next[k].source);
-        has_sum_ = true;
-      }
-      due[k] = has_sum_ && next[k].row != next[k + 1].row;
-      has_sum_ = has_sum_ && !due[k];
-      if (due[k] && !is_open(next[k].row)) {
-        before[k] = load_element<raw_element>(gpu_, dst_of(next[k].row), aligned());
-      }
-    }
-    STREAMCOPY_UNROLL
-    for (unsigned k = 0; k < in_flight; ++k) {
-      if (next[k].source != entry::none) add(same_bits<pack<Source, Lanes>>(added[k]));
-      if (due[k]) end_run(next[k].row, before[k]);
-    }
-  }
-
-  template <class T>
-  STREAMCOPY_DEVICE void add(const pack<T, Lanes>& values) {
-    STREAMCOPY_UNROLL
-    for (unsigned i = 0; i < Lanes; ++i) sums_.items[i] += widen(values.items[i]);
-  }
-
-  STREAMCOPY_DEVICE void end_run(unsigned row, const raw_element& before) {
-    if (is_open(row)) {
-      const unsigned slot = first_slot_ + (row == open_before_ ? 0 : 1);
-      gpu_.store(arguments_.partials + (((slot * arguments_.width) + first_element_) * sizeof(sum)),
-                 sums_);
-      if (first_element_ == 0) pass_on(slot, {row, slot});
-    } else {
-      auto values = same_bits<pack<Element, Lanes>>(before);
-      add(values);
-      STREAMCOPY_UNROLL
-      for (unsigned i = 0; i < Lanes; ++i) round_into(values.items[i], sums_.items[i]);
-      store_element(gpu_, dst_of(row), same_bits<raw_element>(values), aligned());
-    }
-    clear();
-  }
-
-  Gpu& gpu_;
-  const sum_arguments& arguments_;
-  u64 first_element_;
-  unsigned first_slot_;
-  unsigned begin_;
-  unsigned end_;
-  unsigned open_before_{entry::none};
-  unsigned open_after_{entry::none};
-  bool has_sum_{};
-  pack<sum, Lanes> sums_{};
+struct drawn_work {
+  unsigned step;
+  unsigned ticket;
 };
 
-template <class Element, class Source, unsigned Lanes, class Gpu>
-STREAMCOPY_DEVICE void sum_spans(Gpu& gpu, const sum_arguments& arguments, thread_place me) {
-  if (arguments.verdict.shuts_out(gpu, true)) return;
-  const u64 columns = arguments.width / Lanes;
-  const u64 spans = (arguments.count + arguments.span - 1) / arguments.span;
-  for (u64 i = me.index; i < spans * columns; i += me.total) {
-    span_sum<Element, Source, Lanes, Gpu>{gpu, arguments, i / columns, i % columns}.run();
+/// Returns once the work can start. Its step is past the last if there is none.
+template <class Gpu>
+STREAMCOPY_DEVICE drawn_work draw_work(Gpu& gpu, const grouped_arguments& all) {
+  drawn_work next{0, gpu.fetch_add(all.state.drawn(), 1)};
+  while (next.step < all.steps && next.ticket >= all.first_ticket[next.step + 1]) ++next.step;
+  if (next.step == all.steps) return next;
+  gpu.await_count(all.state.finished(), all.first_ticket[next.step]);
+  if (next.step <= 3 * all.passes ||
+      next.step - (3 * all.passes) <= gpu.template load<unsigned>(all.state.deepest_level())) {
+    return next;
   }
+  gpu.fetch_add(all.state.finished(), all.first_ticket[all.steps]);  // No partial sum is left.
+  return {all.steps, 0};
 }
 
 template <class Gpu>
-STREAMCOPY_DEVICE void run(Gpu& gpu, const sum_scalars_arguments& arguments, thread_place me) {
-  with_type(arguments.type, [&](auto sample) {
-    sum_spans<decltype(sample), decltype(sample), 1>(gpu, arguments, me);
-  });
-}
-
-template <class Gpu>
-STREAMCOPY_DEVICE void run(Gpu& gpu, const sum_vectors_arguments& arguments, thread_place me) {
-  with_vector_type(arguments.type, [&](auto sample) {
-    sum_spans<decltype(sample), decltype(sample), 16 / sizeof(sample)>(gpu, arguments, me);
-  });
-}
-
-template <class Gpu>
-STREAMCOPY_DEVICE void run(Gpu& gpu, const sum_partials_arguments& arguments, thread_place me) {
-  with_type(arguments.type, [&](auto sample) {
-    sum_spans<decltype(sample), decltype(widen(sample)), 1>(gpu, arguments, me);
-  });
+STREAMCOPY_DEVICE void run(Gpu& gpu, const grouped_arguments& all, thread_place me) {
+  if (gpu.template load<unsigned>(all.state.grouped) == 0) return;
+  auto& drawn = gpu.template shared<drawn_work>();
+  for (;;) {
+    if (me.in_block() == 0) drawn = draw_work(gpu, all);
+    gpu.sync_block();
+    const auto [step, ticket] = drawn;
+    if (step == all.steps) return;
+    const u64 first = all.first_ticket[step];
+    const thread_place place{((ticket - first) * block_size) + me.in_block(),
+                             (all.first_ticket[step + 1] - first) * block_size};
+    if (step < 3 * all.passes) {
+      run_sort_step(gpu, all, step, place);
+    } else {
+      run_level(gpu, all, step - (3 * all.passes), place);
+    }
+    gpu.sync_block();
+    if (me.in_block() == 0) gpu.fetch_add(all.state.finished(), 1);
+  }
 }
 
 }  // namespace streamcopy::kernels

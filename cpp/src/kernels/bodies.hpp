@@ -5,7 +5,6 @@
 #include "kernels/add_atomic.hpp"
 #include "kernels/add_grouped.hpp"
 #include "kernels/copy.hpp"
-#include "kernels/sort.hpp"
 
 // X(name, arguments): every kernel, by module. Its body is the overload of `run` for the arguments.
 #define STREAMCOPY_COPY_KERNELS(X)         \
@@ -19,10 +18,5 @@
   X(add_scalars, add_scalars_arguments) \
   X(add_vectors, add_vectors_arguments) \
   X(add_in_bulk, add_in_bulk_arguments) \
-  X(find_hot_rows, sample_arguments)    \
-  X(count_digits, count_arguments)      \
-  X(scan_digits, scan_arguments)        \
-  X(place_entries, place_arguments)     \
-  X(sum_scalars, sum_scalars_arguments) \
-  X(sum_vectors, sum_vectors_arguments) \
-  X(sum_partials, sum_partials_arguments)
+  X(start_grouping, sample_arguments)   \
+  X(add_grouped, grouped_arguments)

@@ -7,9 +7,7 @@ namespace streamcopy::kernels {
 /// Not by `__cvta_global_to_generic`, on which NVRTC 12.8 can loop for ever.
 template <class T>
 STREAMCOPY_DEVICE T* global(u64 address) {
-  auto* pointer = reinterpret_cast<T*>(address);
-  __builtin_assume(__isGlobal(pointer));
-  return pointer;
+  return reinterpret_cast<T*>(address);
 }
 
 /// What a kernel's body may ask of the machine. The simulator has the same members.
@@ -61,6 +59,18 @@ struct gpu {
     return peers;
   }
 
+  /// Atomically, in global memory, after all that the block wrote before its last barrier.
+  STREAMCOPY_DEVICE unsigned fetch_add(u64 address, unsigned amount) {
+    __threadfence();
+    return atomicAdd(global<unsigned>(address), amount);
+  }
+
+  /// Waits for such a counter. After its next barrier, the block sees what those that added wrote.
+  STREAMCOPY_DEVICE void await_count(u64 address, unsigned count) {
+    while (*global<volatile unsigned>(address) < count) __nanosleep(50);
+    __threadfence();
+  }
+
   /// Atomically, in shared memory. Returns the old value.
   STREAMCOPY_DEVICE unsigned increment(unsigned& counter) { return atomicAdd(&counter, 1U); }
 
@@ -77,10 +87,21 @@ struct gpu {
     asm volatile("red.global.add.noftz.f16 [%0], %1;" ::"l"(address), "h"(value.bits));
   }
 
-  STREAMCOPY_DEVICE void atomic_add(u64 address, bfloat16 value) {
+  /// Two elements of the sample's type.
+  STREAMCOPY_DEVICE void atomic_add_pair(u64 address, unsigned pair, float16) {
+    asm volatile("red.global.add.noftz.f16x2 [%0], %1;" ::"l"(address), "r"(pair));
+  }
+
 #if __CUDA_ARCH__ >= 900
+  STREAMCOPY_DEVICE void atomic_add(u64 address, bfloat16 value) {
     asm volatile("red.global.add.noftz.bf16 [%0], %1;" ::"l"(address), "h"(value.bits));
+  }
+
+  STREAMCOPY_DEVICE void atomic_add_pair(u64 address, unsigned pair, bfloat16) {
+    asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(address), "r"(pair));
+  }
 #else
+  STREAMCOPY_DEVICE void atomic_add(u64 address, bfloat16 value) {
     auto* target = global<unsigned short>(address);
     for (unsigned short seen = *target;;) {
       bfloat16 sum;
@@ -89,8 +110,14 @@ struct gpu {
       if (found == seen) return;
       seen = found;
     }
-#endif
   }
+
+  STREAMCOPY_DEVICE void atomic_add_pair(u64 address, unsigned pair, bfloat16) {
+    const auto [low, high] = same_bits<pack<bfloat16, 2> >(pair).items;
+    if (low.bits != 0x8000) atomic_add(address, low);
+    if (high.bits != 0x8000) atomic_add(address + 2, high);
+  }
+#endif
 
 #define STREAMCOPY_ADD_WORDS(type)                                                                 \
   STREAMCOPY_UNROLL                                                                                \

@@ -80,14 +80,4 @@ struct row_pairs {
   }
 };
 
-/// The address of a word that says whether to group the rows, or zero if the host has decided.
-struct gate {
-  u64 address;
-
-  template <class Gpu>
-  STREAMCOPY_DEVICE bool shuts_out(Gpu& gpu, bool grouped) const {
-    return address != 0 && (gpu.template load<unsigned>(address) != 0) != grouped;
-  }
-};
-
 }  // namespace streamcopy::kernels

@@ -2,8 +2,7 @@
 
 #include "kernels/indices.hpp"
 
-// Grouping rows by destination: a stable radix sort, of three kernels a pass, and a sample that
-// tells whether it is worth it.
+// Grouping rows by destination: a stable radix sort, of three steps a pass.
 namespace streamcopy::kernels {
 
 /// Row `source` is to be added to `row`. In a sorted list, each row's entries form a run.
@@ -20,9 +19,9 @@ struct sort_pass {
   static constexpr unsigned a_thread = 8;
   static constexpr unsigned tile = a_thread * block_size;
 
-  gate verdict;
   u64 count;
   u64 entries;
+  u64 sorted;
   u64 table;   // For each tile and digit: how many entries, and after the scan where they go.
   u64 totals;  // For each 32 digits. The table leaves out those of the digits before.
   unsigned shift;
@@ -37,68 +36,6 @@ struct sort_pass {
     return table + (((which_tile << bits) + digit) * sizeof(unsigned));
   }
 };
-
-/// The first pass makes the entries from `rows`.
-struct count_arguments : sort_pass {
-  row_pairs rows;
-};
-
-/// It takes a block for each 32 digits.
-struct scan_arguments : sort_pass {};
-
-struct place_arguments : sort_pass {
-  u64 sorted;
-};
-
-/// It takes one block.
-struct sample_arguments {
-  static constexpr unsigned a_thread = 4;
-  static constexpr unsigned samples = a_thread * block_size;
-  static constexpr unsigned bucket_bits = 12;
-
-  row_side dst;
-  u64 count;  // At least `samples`.
-  u64 verdict;
-  unsigned hot_samples;
-
-  /// One from each of equal stretches, jittered so that no period in the index fools it.
-  [[nodiscard]] STREAMCOPY_DEVICE u64 position(unsigned sample) const {
-    return ((sample * u64{256}) + (mix(sample) >> 56)) * count / (samples * u64{256});
-  }
-  [[nodiscard]] static STREAMCOPY_DEVICE unsigned bucket(u64 row) {
-    return static_cast<unsigned>(mix(row) >> (64 - bucket_bits));
-  }
-  [[nodiscard]] static STREAMCOPY_DEVICE u64 mix(u64 value) {
-    value *= 0x9e3779b97f4a7c15;
-    return (value ^ (value >> 32)) * 0x9e3779b97f4a7c15;
-  }
-};
-
-template <class Gpu>
-STREAMCOPY_DEVICE void run(Gpu& gpu, const sample_arguments& arguments, thread_place me) {
-  constexpr unsigned buckets = 1U << sample_arguments::bucket_bits;
-  struct tally {
-    unsigned seen[buckets];
-    unsigned hot;
-  };
-  auto& all = gpu.template shared<tally>();
-  u64 rows[sample_arguments::a_thread];
-  STREAMCOPY_UNROLL
-  for (unsigned k = 0; k < sample_arguments::a_thread; ++k) {
-    rows[k] = arguments.position((k * block_size) + me.in_block());
-  }
-  look_up(gpu, arguments.dst, rows);
-  for (unsigned i = me.in_block(); i < buckets; i += block_size) all.seen[i] = 0;
-  if (me.in_block() == 0) all.hot = 0;
-  gpu.sync_block();
-  STREAMCOPY_UNROLL
-  for (const u64 row : rows) {
-    const unsigned before = gpu.increment(all.seen[sample_arguments::bucket(row)]);
-    if (before + 1 == arguments.hot_samples) gpu.increment(all.hot);
-  }
-  gpu.sync_block();
-  if (me.in_block() == 0) gpu.store(arguments.verdict, all.hot);
-}
 
 /// A warp's entries are consecutive, which keeps the sort stable.
 STREAMCOPY_DEVICE u64 position_in(u64 tile, thread_place me, unsigned k) {
@@ -121,8 +58,8 @@ STREAMCOPY_DEVICE void load_entries(Gpu& gpu, const sort_pass& pass, u64 tile, t
 
 /// Returns the position + 1 of an index that is out of range, or zero.
 template <class Gpu>
-STREAMCOPY_DEVICE u64 make_entries(Gpu& gpu, const count_arguments& pass, u64 tile, thread_place me,
-                                   entry (&made)[sort_pass::a_thread]) {
+STREAMCOPY_DEVICE u64 make_entries(Gpu& gpu, const sort_pass& pass, const row_pairs& rows, u64 tile,
+                                   thread_place me, entry (&made)[sort_pass::a_thread]) {
   if (position_in(tile, me, 0) >= pass.count) return 0;
   u64 to[sort_pass::a_thread];
   u64 from[sort_pass::a_thread];
@@ -130,14 +67,14 @@ STREAMCOPY_DEVICE u64 make_entries(Gpu& gpu, const count_arguments& pass, u64 ti
   for (unsigned k = 0; k < sort_pass::a_thread; ++k) {
     to[k] = from[k] = least(position_in(tile, me, k), pass.count - 1);
   }
-  look_up(gpu, pass.rows.dst, to);
-  look_up(gpu, pass.rows.src, from);
+  look_up(gpu, rows.dst, to);
+  look_up(gpu, rows.src, from);
   u64 bad = 0;
   STREAMCOPY_UNROLL
   for (unsigned k = 0; k < sort_pass::a_thread; ++k) {
     const u64 position = position_in(tile, me, k);
     if (position >= pass.count) break;
-    const bool good = to[k] < pass.rows.dst.rows && from[k] < pass.rows.src.rows;
+    const bool good = to[k] < rows.dst.rows && from[k] < rows.src.rows;
     made[k] = good ? entry{static_cast<unsigned>(to[k]), static_cast<unsigned>(from[k])}
                    : entry{0, entry::none};
     if (!good) bad = position + 1;
@@ -146,9 +83,10 @@ STREAMCOPY_DEVICE u64 make_entries(Gpu& gpu, const count_arguments& pass, u64 ti
   return bad;
 }
 
+/// The first pass makes the entries from `rows`.
 template <class Gpu>
-STREAMCOPY_DEVICE void run(Gpu& gpu, const count_arguments& pass, thread_place me) {
-  if (pass.verdict.shuts_out(gpu, true)) return;
+STREAMCOPY_DEVICE void count_digits(Gpu& gpu, const sort_pass& pass, const row_pairs& rows,
+                                    thread_place me) {
   struct tally {
     unsigned seen[sort_pass::most_digits];
   };
@@ -158,7 +96,7 @@ STREAMCOPY_DEVICE void run(Gpu& gpu, const count_arguments& pass, thread_place m
     entry mine[sort_pass::a_thread] = {};
     if (pass.shift > 0) {
       load_entries(gpu, pass, tile, me, mine);
-    } else if (const u64 found = make_entries(gpu, pass, tile, me, mine)) {
+    } else if (const u64 found = make_entries(gpu, pass, rows, tile, me, mine)) {
       bad = found;
     }
     for (unsigned digit = me.in_block(); digit < pass.digits(); digit += block_size) {
@@ -174,13 +112,12 @@ STREAMCOPY_DEVICE void run(Gpu& gpu, const count_arguments& pass, thread_place m
       gpu.store(pass.cell(tile, digit), seen[digit]);
     }
   }
-  pass.rows.report(gpu, bad);
+  rows.report(gpu, bad);
 }
 
-/// A lane takes a digit, and a warp a stretch of the tiles.
+/// A block takes 32 digits, a lane one of them, and a warp a stretch of the tiles.
 template <class Gpu>
-STREAMCOPY_DEVICE void run(Gpu& gpu, const scan_arguments& pass, thread_place me) {
-  if (pass.verdict.shuts_out(gpu, true)) return;
+STREAMCOPY_DEVICE void scan_digits(Gpu& gpu, const sort_pass& pass, thread_place me) {
   struct sums {
     unsigned of_stretch[warps_in_a_block][warp_size];
     unsigned of_digit[warp_size];
@@ -225,8 +162,7 @@ STREAMCOPY_DEVICE void run(Gpu& gpu, const scan_arguments& pass, thread_place me
 }
 
 template <class Gpu>
-STREAMCOPY_DEVICE void run(Gpu& gpu, const place_arguments& pass, thread_place me) {
-  if (pass.verdict.shuts_out(gpu, true)) return;
+STREAMCOPY_DEVICE void place_entries(Gpu& gpu, const sort_pass& pass, thread_place me) {
   struct offsets {
     unsigned short in_tile[warps_in_a_block][sort_pass::most_digits];
     unsigned of_tile[sort_pass::most_digits];

@@ -6,8 +6,6 @@
 
 namespace streamcopy::detail {
 
-// Nodes are moved instead of freed and made again: this is on the path of every small upload.
-
 arena::range arena::cut(std::set<sized_range>::iterator free, std::size_t nbytes) {
   const auto [room, start] = *free;
   if (room > usual_slab_bytes_) nbytes = room;
@@ -28,6 +26,13 @@ arena::range arena::cut(std::set<sized_range>::iterator free, std::size_t nbytes
 arena::range arena::take(std::size_t nbytes) {
   nbytes = round_up(nbytes, alignment);
   const std::scoped_lock lock{mutex_};
+  if (!recent_.empty() && recent_.back().size() == nbytes) {
+    const range again = recent_.back();
+    recent_.pop_back();
+    taken_bytes_.store(taken_bytes_ + nbytes, std::memory_order_relaxed);
+    return again;
+  }
+  merge_recent();
   const auto tightest = by_size_.lower_bound({nbytes, nullptr});
   if (tightest == by_size_.end() || tightest->first > std::max(usual_slab_bytes_, 2 * nbytes)) {
     return {};
@@ -50,9 +55,22 @@ arena::range arena::add(const raw_memory& slab, std::size_t nbytes) {
 }
 
 void arena::give(range used) {
-  std::byte* start = used.data();
-  std::byte* end = start + used.size();
   const std::scoped_lock lock{mutex_};
+  if (used.size() <= 64 * kib && recent_.size() < 64) {
+    recent_.push_back(used);
+  } else {
+    merge(used);
+  }
+  taken_bytes_.store(taken_bytes_ - used.size(), std::memory_order_relaxed);
+}
+
+void arena::merge_recent() {
+  for (; !recent_.empty(); recent_.pop_back()) merge(recent_.back());
+}
+
+void arena::merge(range unused) {
+  std::byte* start = unused.data();
+  std::byte* end = start + unused.size();
   const raw_memory& slab = std::prev(slabs_.upper_bound(start))->second;
   decltype(by_size_)::node_type sized;
   decltype(by_end_)::node_type ending;
@@ -81,11 +99,21 @@ void arena::give(range used) {
     by_size_.insert(joined);
     by_end_.emplace(end, start);
   }
-  taken_bytes_.store(taken_bytes_ - used.size(), std::memory_order_relaxed);
+}
+
+bool arena::has(std::uintptr_t address, std::size_t nbytes) {
+  if (capacity_bytes_ == 0) return false;
+  const std::scoped_lock lock{mutex_};
+  const auto after = slabs_.upper_bound(reinterpret_cast<std::byte*>(address));
+  if (after == slabs_.begin()) return false;
+  const raw_memory& slab = std::prev(after)->second;
+  const std::size_t offset = address - address_of(slab.base);
+  return offset < slab.nbytes && nbytes <= slab.nbytes - offset;
 }
 
 std::optional<raw_memory> arena::remove_unused(bool only_mapped) {
   const std::scoped_lock lock{mutex_};
+  merge_recent();
   // No slab is below the usual size, so each range from there on is a whole one.
   for (auto free = by_size_.lower_bound({usual_slab_bytes_, nullptr}); free != by_size_.end();
        ++free) {

@@ -40,6 +40,9 @@ class arena : immovable {
   /// Gives up the smallest slab with nothing taken.
   [[nodiscard]] std::optional<raw_memory> remove_unused(bool only_mapped);
 
+  /// Whether some bytes lie within one slab.
+  [[nodiscard]] bool has(std::uintptr_t address, std::size_t nbytes);
+
   [[nodiscard]] std::vector<raw_memory> slabs();
   [[nodiscard]] std::size_t capacity_bytes() const noexcept { return capacity_bytes_; }
   [[nodiscard]] std::size_t taken_bytes() const noexcept { return taken_bytes_; }
@@ -48,12 +51,15 @@ class arena : immovable {
   using sized_range = std::pair<std::size_t, std::byte*>;  // Its size and its start.
 
   range cut(std::set<sized_range>::iterator free, std::size_t nbytes);
+  void merge(range unused);
+  void merge_recent();
 
   std::size_t usual_slab_bytes_;
   std::mutex mutex_;
   std::map<std::byte*, raw_memory> slabs_;
   std::set<sized_range> by_size_;
   std::map<std::byte*, std::byte*> by_end_;  // To the start, so that a cut keeps the key.
+  std::vector<range> recent_;  // Free, but not yet merged: a loop asks for the same size again.
   std::atomic<std::size_t> capacity_bytes_{0};
   std::atomic<std::size_t> taken_bytes_{0};
 };

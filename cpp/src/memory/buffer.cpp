@@ -91,7 +91,7 @@ buffer buffer_state::part_of(buffer& whole, std::size_t offset, std::size_t nbyt
   made.nbytes_ = nbytes;
   made.state_ =
       std::make_shared<buffer_state>(whole.state_->memory_, nbytes, whole.state_->past.start());
-  made.state_->past.inherit_captures(whole.state_->past);
+  made.state_->past.become_part_of(whole.state_->past);
   return made;
 }
 

@@ -22,6 +22,8 @@ void history::order(follower& waiter, access how, follow depth) {
     waiter.follow(origin_.filled);
   }
 
+  if (!involved_ && waiter.own_lane() && (!used_ || only_user_ == waiter.own_lane().get())) return;
+
   struct candidate {
     point end;
     bool even_if_held_up;
@@ -78,6 +80,10 @@ void history::add(const point& end, lane::ticket began, access how) {
   const std::scoped_lock lock{mutex_};
   std::erase_if(uses_, replaced);
   uses_.push_back({end, how});
+  const auto elsewhere = [&](const use& each) { return each.end.on != end.on; };
+  only_user_.store(std::ranges::any_of(uses_, elsewhere) ? nullptr : end.on.get(),
+                   std::memory_order_release);
+  used_.store(true, std::memory_order_release);
 }
 
 void history::add(std::shared_ptr<const captured_point> end, access how) {

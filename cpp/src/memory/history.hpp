@@ -57,8 +57,9 @@ class history : immovable {
   void add(std::shared_ptr<const captured_point> end, access how);
   void add(taking next);
 
-  /// Only before anyone else can see either buffer.
-  void inherit_captures(const history& whole) {
+  /// The whole holds the memory until it has been filled. Only before anyone else can see either.
+  void become_part_of(const history& whole) {
+    is_part_ = true;
     if (whole.captured_.empty()) return;
     captured_ = whole.captured_;
     involved_ = true;
@@ -68,7 +69,7 @@ class history : immovable {
   template <class Visit>
   void for_each_end(Visit visit) const {
     const point& first = origin_.filled.on ? origin_.filled : origin_.allocated;
-    if (first.pending()) visit(first);
+    if (!is_part_ && first.pending()) visit(first);
     for (const use& each : uses_) {
       if (each.end.pending()) visit(each.end);
     }
@@ -102,7 +103,11 @@ class history : immovable {
   std::vector<use> uses_;  // In program order.
   std::vector<captured_use> captured_;
   std::vector<taking> takers_;
+  // So that a call on the one stream that has used it takes no lock.
+  std::atomic<const lane*> only_user_{};
+  std::atomic<bool> used_{};
   std::atomic<bool> involved_{};
+  bool is_part_{};
 };
 
 }  // namespace streamcopy::detail

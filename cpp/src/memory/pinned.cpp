@@ -61,6 +61,10 @@ std::shared_ptr<std::byte> try_allocate_pinned(std::size_t nbytes) {
   return immortal<pinned_cache>().allocate(nbytes);
 }
 
+bool is_own_pinned(std::uintptr_t address, std::size_t nbytes) {
+  return immortal<pinned_cache>().pool.slabs().has(address, nbytes);
+}
+
 std::size_t pinned_bytes() { return immortal<pinned_cache>().pool.slabs().capacity_bytes(); }
 
 }  // namespace detail

@@ -1,6 +1,7 @@
 #include "driver/copies.hpp"
 #include "driver/pointers.hpp"
 #include "layout/overlap.hpp"
+#include "memory/pinned.hpp"
 #include "ops/engine.hpp"
 #include "ops/execute.hpp"
 
@@ -29,6 +30,7 @@ std::optional<located_view> locate(const view& dst, const view& src) {
   const auto examine = [&](side which, const view& operand, const char* name) {
     if (operand.allocated_on) return own_device_memory(*operand.allocated_on);
     const auto range = job.what.bounds(which);
+    if (!operand.on_device && is_own_pinned(range.begin, range.nbytes)) return own_pinned_memory;
     return inspect(operand.data != nullptr ? range.begin : 0, range.nbytes, {name},
                    operand.on_device);
   };

@@ -1,6 +1,6 @@
 #include "plan/add.hpp"
 
-#include "kernels/sort.hpp"
+#include "kernels/add_grouped.hpp"
 #include "support/basics.hpp"
 #include "support/message.hpp"
 
@@ -28,7 +28,7 @@ bool fits_grouping(const add_shape& shape) noexcept {
   return std::max({shape.count, shape.dst_rows, shape.src_rows}) <= most_grouped_rows;
 }
 
-/// Below this, the grouped route's ten launches take longer than atomics can.
+/// Below this, the grouped route's steps take longer than atomics can.
 bool repays_sorting(const add_shape& shape) noexcept {
   return fits_grouping(shape) && shape.count >= sample_arguments::samples &&
          (shape.count >= 32768 || shape.count * shape.row_bytes() >= 16 * mib);
@@ -72,9 +72,9 @@ verdict by_grouping(const add_shape& shape, const add_facts& facts) {
   if (facts.forced != add_route::none) return declines("add_route asks for a later one");
   if (!repays_sorting(shape)) return declines("the call is too small to repay a sort");
   // Atomics move about half the bytes a second that loads do, and a sort costs some 150 a row.
-  if (sums_vectors(shape) && shape.row_bytes() >= 512 && shape.count / 2 >= shape.dst_rows &&
+  if (sums_vectors(shape) && shape.row_bytes() >= 512 &&
       shape.count * shape.row_bytes() >= 256 * mib) {
-    return takes("many wide rows meet in each destination");
+    return takes("there are so many wide rows that a sort pays");
   }
   if (!shape.numbers.empty() && has_hot_row(shape)) return takes("the index has hot rows");
   return declines(shape.device_index ? "it takes over only if the GPU finds hot rows in the index"
@@ -88,7 +88,6 @@ verdict by_bulk_reduce(const add_shape& shape, const add_facts& facts) {
   if (shape.dst_alignment < 16) return declines("dst is not aligned to 16 bytes");
   if (facts.forced == add_route::bulk_reduce) return takes("add_route asks for it");
   if (!facts.use_bulk_reduce) return declines("use_bulk_reduce is off");
-  if (shape.row_bytes() < 256) return declines("it is slower for rows under 256 bytes");
   return takes("both sides are aligned to 16 bytes");
 }
 
@@ -155,7 +154,7 @@ grouping::grouping(const add_shape& shape) : by_vectors{sums_vectors(shape)} {
   const std::size_t row_bits = std::bit_width(std::max<std::size_t>(shape.dst_rows, 2) - 1);
   passes = static_cast<unsigned>(divide_up(row_bits, sort_pass::most_bits));
   bits_a_pass = std::max(static_cast<unsigned>(divide_up(row_bits, passes)), 5U);
-  verdict_at = reserve(sizeof(unsigned));
+  state_at = reserve(kernels::grouping_state::nbytes);
   totals_at = reserve(kernels::warp_size * sizeof(unsigned));
   table_at = reserve((divide_up(shape.count, sort_pass::tile) << bits_a_pass) * sizeof(unsigned));
   for (std::size_t& each : entries_at) each = reserve(shape.count * sizeof(kernels::entry));

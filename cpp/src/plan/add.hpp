@@ -36,7 +36,7 @@ struct add_shape {
 struct add_facts {
   int compute_major{9};
   add_route forced{};
-  bool use_bulk_reduce{true};
+  bool use_bulk_reduce{};
 };
 
 /// Throws if the call needs the grouped route and is too large for it.
@@ -45,7 +45,7 @@ struct add_facts {
 /// How often one row must turn up in a sample of the index for grouping to win.
 [[nodiscard]] unsigned hot_samples(const add_shape& shape) noexcept;
 
-/// The grouped route's launches, and where each keeps its data in one block of scratch memory.
+/// The grouped route's steps, and where each keeps its data in one block of scratch memory.
 struct grouping {
   struct level {
     std::size_t count;
@@ -59,7 +59,7 @@ struct grouping {
   bool by_vectors;
   unsigned passes;
   unsigned bits_a_pass;
-  std::size_t verdict_at;
+  std::size_t state_at;
   std::size_t totals_at;
   std::size_t table_at;
   std::array<std::size_t, 2> entries_at;

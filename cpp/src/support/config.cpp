@@ -45,7 +45,7 @@ constexpr auto definitions = std::to_array<definition>({
     {"pinned_cache", unit::bytes, 512 * mib, 0, unbounded},
     {"device_cache", unit::bytes, 256 * mib, 0, unbounded},
     {"add_route", unit::count, 0, 0, 4},
-    {"use_bulk_reduce", unit::flag, 1, 0, 1},
+    {"use_bulk_reduce", unit::flag, 0, 0, 1},
 });
 static_assert(definitions.size() == static_cast<std::size_t>(setting::use_bulk_reduce) + 1);
 

@@ -30,6 +30,7 @@ void call::offer(const operand& candidate) {
   if (stream_) return;
   if (candidate.ours != nullptr) stream_ = candidate.ours->home();
   if (candidate.producer) stream_ = python_stream::bare(*candidate.producer);
+  asked_already_ = candidate.current_in;
 }
 
 void call::offer(py::handle anything) {
@@ -44,7 +45,7 @@ void call::offer(py::handle anything) {
 const python_stream& call::stream() {
   if (!stream_) stream_ = python_stream::bare(0);
   if (std::exchange(may_join_capture_, false)) {
-    auto theirs = capturing_stream();
+    auto theirs = capturing_stream(asked_already_);
     const sc::stream_ref own = stream_->handle;
     if (theirs && (own == theirs->handle || own.is_legacy() ||
                    !without_gil([own] { return sc::is_capturing(own); }))) {

@@ -3,6 +3,8 @@
 #include "api/transfers.hpp"
 #include "interop/operand.hpp"
 
+#include <memory_resource>
+
 namespace bindings {
 
 enum class use : std::uint8_t {
@@ -97,15 +99,18 @@ class call {
 
   std::optional<python_stream> stream_;
   bool may_join_capture_;
+  library_id asked_already_{};
   follow ordering_;
   std::optional<bool> capturing_;
   bool captured_{};
   bundle held_;
   sc::owner owner_;
   std::vector<sc::dependency> after_;
-  std::vector<added> added_;
+  alignas(std::max_align_t) std::array<std::byte, 128> room_;  // A small call allocates no list.
+  std::pmr::monotonic_buffer_resource lists_{room_.data(), room_.size()};
+  std::pmr::vector<added> added_{&lists_};
   std::vector<sc::buffer_id> kept_;
-  std::vector<device_array*> ours_;
+  std::pmr::vector<device_array*> ours_{&lists_};
 };
 
 [[nodiscard]] sc::read_mode to_read_mode(py::handle read);

@@ -38,8 +38,8 @@ bool may_be_capturing(stream_source& library) {
   const py::handle module = library.imported_module();
   if (!module) return false;
   if (!module.is(library.module)) {
-    auto getter = invoke(helper(find_getter, "stream_getter"),
-                         py::int_{&library - stream_sources().data()});
+    auto getter =
+        invoke(helper(find_getter, "stream_getter"), py::int_{&library - stream_sources().data()});
     if (getter.is_none()) return false;
     library = {library.name, module.inc_ref(), getter.release()};
   }
@@ -77,8 +77,12 @@ std::vector<python_stream> current_streams(std::optional<int> device) {
   return found;
 }
 
-std::optional<python_stream> capturing_stream() {
-  if (std::ranges::none_of(stream_sources(), may_be_capturing)) return {};
+std::optional<python_stream> capturing_stream(library_id known) {
+  auto& [torch, cupy] = stream_sources();
+  if ((known == library_id::torch || !may_be_capturing(torch)) &&
+      (known == library_id::cupy || !may_be_capturing(cupy))) {
+    return {};
+  }
   for (auto& each : current_streams({})) {
     if (!each.handle.is_legacy() && captures(each.handle)) return std::move(each);
   }

@@ -31,8 +31,10 @@ class type_traits {
 /// PyTorch's and CuPy's current streams. Without a device, on each one's current device.
 [[nodiscard]] std::vector<python_stream> current_streams(std::optional<int> device);
 
-/// The first of those that is capturing.
-[[nodiscard]] std::optional<python_stream> capturing_stream();
+enum class library_id : std::uint8_t { none, torch, cupy };
+
+/// The first of those that is capturing. It may miss that of a library that the caller knows.
+[[nodiscard]] std::optional<python_stream> capturing_stream(library_id known = {});
 
 /// A stream argument, where `None` means `capturing_stream` or else the legacy one.
 [[nodiscard]] python_stream to_stream_or_capture(py::handle object);

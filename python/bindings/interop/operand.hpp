@@ -18,6 +18,7 @@ struct operand {
   py::object lease{};  ///< An export or a storage, which keeps the memory where it is.
   std::optional<int> device{};
   std::optional<std::uintptr_t> producer{};  ///< The stream that its library reports.
+  library_id current_in{};                   ///< The library whose current stream that is.
   bool orders_by_dlpack{};                   ///< It has no way to report one, but has `__dlpack__`.
   device_array* ours{};
   bool was_read{};  ///< The core sets it, for a source that it need not hold.

@@ -71,6 +71,7 @@ void read_attributes(operand& into, py::handle attributes, py::handle current_st
   read_strides(into, value(3));
   const auto stream = invoke(current_stream, py::int_{into.device.value_or(-1)});
   into.producer = to_unsigned(py::getattr(stream, ptr), {"stream"});
+  if (single_device()) into.current_in = library_id::cupy;
 }
 
 }  // namespace bindings

@@ -1,4 +1,5 @@
 #include "interop/operand.hpp"
+#include "runtime/startup.hpp"
 
 namespace bindings {
 namespace {
@@ -95,6 +96,7 @@ bool read_by_dlpack_functions(operand& into, const type_traits& traits) {
     void* stream = nullptr;
     if (api->current_stream(dlpack::cuda, described.device, &stream) != 0) throw python_error{};
     into.producer = reinterpret_cast<std::uintptr_t>(stream);
+    if (traits.storage() && single_device()) into.current_in = library_id::torch;
   }
   return true;
 }

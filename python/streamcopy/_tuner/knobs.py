@@ -1,4 +1,4 @@
-"""Tunes staging and the kernel's crossovers, by timing the calls that users make."""
+"""Tunes staging, the kernel's crossovers and adding, by timing the calls that users make."""
 
 import os
 import time
@@ -15,9 +15,11 @@ from streamcopy._tuner.sweep import Buffers
 
 Work = Callable[[], object]
 
+_BULK_REDUCE, _VECTOR_ATOMICS = 2, 3
+
 
 def count_steps(has_kernel: bool) -> int:
-    return 2 + has_kernel * len(DIRECTIONS)
+    return 2 + has_kernel * (len(DIRECTIONS) + 1)
 
 
 def _time_ns(buffers: Buffers, work: Work, nbytes: int) -> float:
@@ -87,6 +89,27 @@ def _tune_crossovers(
     return tuned
 
 
+def _tune_adding(buffers: Buffers, rounds: int) -> dict[str, int]:
+    """Times vector atomics, which are the default, against bulk reduction."""
+    count, stream = min(buffers.nbytes, 64 << 20) // 512, buffers.stream
+    random = np.random.default_rng(0)
+    index = _core.to_device(random.integers(count, size=count), stream)
+    jobs = []
+    for dtype, width in (("float32", 128), ("float16", 256)):
+        values = random.random((count, width), np.float32).astype(dtype)
+        dst, src = (_core.to_device(values, stream) for _ in range(2))
+        jobs.append(partial(_core.add_rows, dst, src, stream, dst_index=index))
+    with _settings.overridden({"add_route": _BULK_REDUCE}):
+        if not _core.explain_add(dst, src, stream, dst_index=index).reason.startswith("bulk"):
+            return {}
+    times = np.empty((rounds + 1, 2, len(jobs)))
+    for turn in range(rounds + 1):
+        for i, route in enumerate((_VECTOR_ATOMICS, _BULK_REDUCE)):
+            with _settings.overridden({"add_route": route}):
+                times[turn, i] = [_time_ns(buffers, job, 1 << 20) for job in jobs]
+    return {"use_bulk_reduce": analysis.choose_candidate(times[1:])}
+
+
 def run(
     buffers: Buffers, defaults: Mapping[str, int], rounds: int, has_kernel: bool, step: Work
 ) -> dict[str, int]:
@@ -103,5 +126,8 @@ def run(
         step()
     for direction in DIRECTIONS if has_kernel else ():
         tuned |= _tune_crossovers(buffers, direction, defaults, rounds)
+        step()
+    if has_kernel:
+        tuned |= _tune_adding(buffers, rounds)
         step()
     return {name: value for name, value in tuned.items() if value != defaults[name]}
