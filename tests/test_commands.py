@@ -91,6 +91,7 @@ def test_cmake_dir_has_the_package():
     ("name", "printed"),
     [
         ("double_buffer", "32 messages arrived intact"),
+        ("embedding_gradient", "2048 gradients added"),
         ("kv_cache_offload", "96 pages restored intact"),
         ("prefetch_input_loop", "20 batches arrived intact"),
     ],

@@ -4,6 +4,7 @@
 #include "kernels/numbers.hpp"
 #include "world.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <typeindex>
@@ -62,7 +63,7 @@ class gpu {
   template <class T>
   T& shared() {
     auto& lines = shared_[typeid(T)];
-    lines.resize((sizeof(T) / sizeof(line)) + 1);
+    lines.resize((sizeof(T) / alignof(line)) + 1);
     return *reinterpret_cast<T*>(lines.data());
   }
 

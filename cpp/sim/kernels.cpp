@@ -48,8 +48,8 @@ CUresult ModuleLoadData(CUmodule* handle, const void* image) {
   static auto* const loaded = new std::deque<kernel_set>;
   unsafe_during_capture();
   const auto* ptx = static_cast<const char*>(image);
-  const std::string_view key{".target sm_"};
-  const char* target = std::strstr(ptx, key.data());
+  const std::string key{".target sm_"};
+  const char* target = std::strstr(ptx, key.c_str());
   require(target != nullptr, CUDA_ERROR_INVALID_PTX);
   const auto architecture = static_cast<int>(std::strtol(target + key.size(), nullptr, 10));
   require(architecture / 10 <= world().attributes[CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR],

@@ -64,7 +64,7 @@ class ledger {
   std::vector<debt> take(Which which, Then then = [] {}) {
     std::vector<debt> taken;
     const std::scoped_lock lock{mutex_};
-    const auto [first, last] = std::ranges::stable_partition(debts_, std::not_fn(which));
+    const auto [first, last] = std::ranges::partition(debts_, std::not_fn(which));
     std::move(first, last, std::back_inserter(taken));
     debts_.erase(first, last);
     recount();

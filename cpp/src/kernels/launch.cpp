@@ -52,10 +52,11 @@ class module_table {
     return found != by_context_.end() ? &found->second : nullptr;
   }
 
-  const loaded_module& add(const stream_scope& stream, kernel_set which, loaded_module loaded) {
+  const loaded_module& add(const stream_scope& stream, kernel_set which,
+                           const loaded_module& loaded) {
     const std::pair key{stream.context_id(), which};
     const std::scoped_lock lock{mutex_};
-    return by_context_.try_emplace(key, std::move(loaded)).first->second;
+    return by_context_.try_emplace(key, loaded).first->second;
   }
 
  private:

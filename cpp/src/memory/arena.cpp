@@ -131,6 +131,7 @@ std::optional<raw_memory> arena::remove_unused(bool only_mapped) {
 std::vector<raw_memory> arena::slabs() {
   std::vector<raw_memory> all;
   const std::scoped_lock lock{mutex_};
+  all.reserve(slabs_.size());
   for (const auto& [base, each] : slabs_) all.push_back(each);
   return all;
 }

@@ -56,7 +56,8 @@ class pair_reader {
         asked_.add(std::move(whole));
         return;
       }
-      if ((runs_ += nbytes / pair.run_bytes) > most_runs) {
+      runs_ += nbytes / pair.run_bytes;
+      if (runs_ > most_runs) {
         refuse(src_name, " and ", dst_name, " are views of ", nbytes / pair.run_bytes,
                " separate runs, too many for a batch; copy them on their own");
       }
