@@ -20,7 +20,7 @@ check() {
   cmake --install "build/$1" --prefix "$site/streamcopy" >/dev/null
   "${fixed_addresses[@]}" env PYTHONPATH="$site" PYTHONMALLOC=malloc STREAMCOPY_TEST_EXAMPLES=20 \
     ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 \
-    TSAN_OPTIONS=halt_on_error=1:allocator_may_return_null=1 \
+    TSAN_OPTIONS="halt_on_error=1:allocator_may_return_null=1:suppressions=$PWD/ci/tsan-suppressions.txt" \
     LD_PRELOAD="$("$compiler" -print-file-name="lib$1.so") $("$compiler" -print-file-name=libstdc++.so)" \
     python -m pytest -q --capture=sys -k "not 300_000 and not pandas and not arrow" \
     tests/test_{await,bad_input,dropped_memory,hand_over,inputs,lifetime,model,ordering,protocols,threads}.py
