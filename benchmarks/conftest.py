@@ -1,4 +1,4 @@
-"""Times each contender with pytest-benchmark, and ends with a table of the targets."""
+"""Times each contender with pytest-benchmark, and ends with the targets. A miss fails the run."""
 
 import pytest
 
@@ -33,7 +33,8 @@ def race(benchmark):
         def ours():
             turns[-1][method.OURS] = trials[method.OURS].take_turn(calls[method.OURS])
 
-        benchmark.pedantic(ours, setup=others, rounds=rounds)
+        with workload.setting():
+            benchmark.pedantic(ours, setup=others, rounds=rounds)
         _results[workload] = method.medians(turns, trials)
         benchmark.extra_info.update(calls_a_round=calls[method.OURS], seconds=_results[workload])
 
@@ -46,10 +47,23 @@ def note():
     return _notes.append
 
 
+def _misses():
+    return method.misses(_results.items()) + [each for each in _notes if method.MISSED in each]
+
+
+def pytest_sessionfinish(session):
+    if _misses() and not _system.driver().simulated and session.exitstatus == pytest.ExitCode.OK:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 def pytest_terminal_summary(terminalreporter):
-    terminalreporter.section(_system.describe_machine())
+    terminalreporter.section(_system.describe_machine() + " CPU time is in brackets.")
     by_contenders = {}
-    for workload, seconds in _results.items():
-        by_contenders.setdefault(tuple(seconds), []).append((workload, seconds))
-    for text in [*map(method.table, by_contenders.values()), *_notes]:
+    for workload, timings in _results.items():
+        by_contenders.setdefault(tuple(timings), []).append((workload, timings))
+    tables = [method.table(each, with_cpu=True) for each in by_contenders.values()]
+    for text in [*tables, *_notes]:
         terminalreporter.write_line(text + "\n")
+    if _misses():
+        terminalreporter.section("missed targets")
+        terminalreporter.write_line("\n".join(_misses()))

@@ -1,9 +1,14 @@
-"""The table that `streamcopy bench` prints."""
+"""The tables that `streamcopy bench` prints."""
 
 from contenders import each_of, peers
-from streamcopy._bench import headline
+from streamcopy._bench import headline, in_a_program
 
 
 @each_of(headline(peers()[0]))
 def test_headline(workload, race):
+    race(workload)
+
+
+@each_of(in_a_program(peers()[0]))
+def test_in_a_program(workload, race):
     race(workload)

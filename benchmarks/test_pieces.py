@@ -1,7 +1,6 @@
 """Thousands of small pieces."""
 
 import dataclasses
-import statistics
 from functools import partial
 
 import numpy as np
@@ -34,17 +33,74 @@ def test_against_the_link_and_the_batch_call(form, direction, race):
     race(job.workload(f"copy_{form}", trials, target))
 
 
-def test_device_rows_against_pytorch(race):
+def test_device_pointers_against_the_limit(race):
+    job = Shuffle("device", COUNT * 9 // 10, 4 * KIB)
+    trials = {OURS: job.pointers(), LIMIT: bare_copy(job.ours, job.new_dst(), job.src, job.data)}
+    race(job.workload("copy_pointers", trials, Target(LIMIT, 0.25)))
+
+
+def test_many_pageable_rows(race):
+    ours, count = Ours(), 1000 * COUNT
+    data, order = (
+        random_bytes(count * 64).reshape(count, 64),
+        np.random.default_rng().permutation(count),
+    )
+    first, second = (sc.device_empty(data.shape, stream=ours.stream) for _ in range(2))
+    expected = data.take(order, axis=0)
+    trials = {
+        OURS: ours.trial(partial(sc.copy_rows, first, data, src_index=order), expected, first),
+        "take, then copy": ours.trial(
+            lambda: sc.copy(second, data.take(order, 0)), expected, second
+        ),
+    }
+    race(
+        Workload(
+            f"copy_rows, {count} x 64 B pageable", data.nbytes, lambda: trials, Target(BEST_PEER, 1)
+        )
+    )
+
+
+def test_cuda_core_buffers(race):
+    if SIMULATED:
+        pytest.skip("cuda.core cannot run on the simulator")
+    core, data = pytest.importorskip("cuda.core"), random_bytes(1000 * 4 * KIB).reshape(1000, -1)
+    utils = pytest.importorskip("cuda.core.utils")
+    (gpu := core.Device()).set_current()
+    stream = gpu.create_stream()
+    srcs, first, second = ([gpu.allocate(4 * KIB, stream=stream) for _ in data] for _ in range(3))
+    sc.copy_batch(srcs, data, stream).wait(60)
+
+    def trial(call, dsts):
+        return Trial(call, stream.sync, lambda _: np.stack([*map(sc.to_host, dsts)]), data)
+
+    trials = {
+        OURS: trial(partial(sc.copy_batch, first, srcs, stream), first),
+        "cuda.core": trial(partial(utils.copy_batch, stream, srcs, second), second),
+    }
+    race(
+        Workload(
+            "copy_batch, 1000 cuda.core Buffers", data.nbytes, lambda: trials, Target(BEST_PEER, 2)
+        )
+    )
+
+
+@pytest.mark.parametrize("index", ["device", "host"])
+def test_device_rows_against_pytorch(index, race):
     library, job = peer("PyTorch"), Shuffle("device", COUNT, 4 * KIB)
     src, dst = (library.array(each.view("f4")) for each in (job.data, np.zeros_like(job.data)))
-    to, of = library.array(job.to), library.array(job.of)
+    place = library.array if index == "device" else library.torch.from_numpy
+    to, of = place(job.to), place(job.of)
     theirs = library.trial(
-        lambda: dst.index_copy_(0, to, src.index_select(0, of)),
+        lambda: dst.index_copy_(
+            0,
+            to.to("cuda", non_blocking=True),
+            src.index_select(0, of.to("cuda", non_blocking=True)),
+        ),
         job.expected,
         dst.view(library.torch.uint8),
     )
-    trials = {OURS: job.rows(job.ours.array), "PyTorch": theirs}
-    race(job.workload("copy_rows", trials, Target("PyTorch", 1.5)))
+    trials = {OURS: job.rows(job.ours.array if index == "device" else np.array), "PyTorch": theirs}
+    race(job.workload(f"copy_rows by a {index} index", trials, Target("PyTorch", 1.5)))
 
 
 def test_to_device_batch(race):
@@ -86,31 +142,3 @@ def test_the_default_route_against_the_best(count, nbytes, direction, race):
     }
     workload = job.workload(f"route {job.default_route()}", trials, Target(BEST_PEER, 1 / 1.1))
     race(workload._replace(round_seconds=0.003))
-
-
-@pytest.mark.parametrize("use_kernel", [True, False])
-def test_a_matrix_product_beside_the_copies(use_kernel, note):
-    library = peer("PyTorch")
-    torch, copies = library.torch, Shuffle("upload", COUNT, 4 * KIB).pointers(use_kernel)
-    matrix = torch.randn(8192, 8192, dtype=torch.float16, device="cuda")
-    torch.cuda.synchronize()
-    calls, _ = copies.prepare(0.01)
-    alone_s, beside_s = copies.run(calls), []
-
-    def products_ms(beside: Trial | None) -> float:
-        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        with library.scope():
-            start.record()
-            for _ in range(100):
-                matrix @ matrix
-            stop.record()
-        while beside and not stop.query():
-            beside_s.append(beside.run(1))
-        stop.synchronize()
-        return start.elapsed_time(stop)
-
-    slowdown = statistics.median(products_ms(copies) / products_ms(None) for _ in range(5))
-    note(
-        f"With {use_kernel=}, matrix products take {slowdown:.2f}x as long beside uploads. An "
-        f"upload takes {statistics.median(beside_s) * 1e3:.2f} ms, or {alone_s * 1e3:.2f} ms alone."
-    )

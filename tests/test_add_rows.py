@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streamcopy as sc
+from streamcopy import _system
 from streamcopy.testing import capture, stall
 from support import simulator
 from support.basics import MIB, let_releases_run, pinned_filled, random_bytes, run_script
@@ -115,6 +116,15 @@ def test_a_forced_route_is_taken_and_loses_no_row_where_all_meet(route, dtype, s
     on_device = [sc.to_device(each, stream) for each in (dst, src)]
     assert route_of(*on_device, dst_index=index) == route
     assert run(dst, src, index, stream).tolist() == [[250] * 8] * 2
+
+
+@each_route
+def test_more_rows_than_the_gpu_takes_at_once(route, stream):
+    sc.configure(add_route=ROUTES[route])
+    random, count = np.random.default_rng(0), 1500 * _system.device().multiprocessors
+    dst, src = np.ones((500, 64), "f4"), random.integers(-9, 9, (count, 64)).astype("f4")
+    index = random.integers(500, size=count)
+    assert np.array_equal(run(dst, src, index, stream), added(dst, src, index))
 
 
 @pytest.mark.parametrize("dst_rows", [1, 33, 1024, 1025, 70_000, 1_100_000])

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import streamcopy as sc
-from streamcopy import _bench, _system
+from streamcopy import _bench, _cli, _system
+from streamcopy._bench import method
 from support.basics import TESTS, run, run_script
 
 ROOT = TESTS.parent
@@ -50,9 +51,23 @@ def test_the_demos_speed_table_has_the_plain_call_and_the_limit():
 
 
 def test_bench_prints_the_table_and_judges_no_simulated_time():
-    text = streamcopy("bench", "--quick").stdout
-    assert "download into 16 MiB pageable" in text
-    assert not _system.driver().simulated or text.count("not judged") == 5
+    result = run("-m", "streamcopy", "bench", "--quick")
+    assert "download into 16 MiB pageable" in result.stdout
+    assert "1 MiB after 5 ms idle" in result.stdout
+    missed = result.stdout.count("MISSED")
+    assert (result.returncode, result.stderr.count("MISSED")) == (min(missed, 1), missed)
+    assert not _system.driver().simulated or not re.search("met,|MISSED", result.stdout)
+
+
+def test_bench_fails_and_lists_a_miss(monkeypatch, capsys):
+    timings = {"streamcopy": method.Timing(3, 1), "peer": method.Timing(2, 1)}
+    monkeypatch.setattr(_bench, "find_peers", lambda: ([], {}))
+    monkeypatch.setattr(method, "measure", lambda *_: timings)
+    real = _system.driver()._replace(simulated=False)
+    monkeypatch.setattr(_system, "driver", lambda: real)
+    with pytest.raises(SystemExit, match=r"1 MiB pageable: MISSED, 0\.67x against a target of 1x"):
+        _cli.main(["bench", "--quick"])
+    assert "3000.00 ms (1000.00 ms)" in capsys.readouterr().out
 
 
 def test_tune_writes_each_format_and_a_profile_that_is_then_used(tmp_path):

@@ -136,3 +136,29 @@ def test_the_kernel_is_used_if_insisted_on_while_another_stream_holds_the_budget
             assert log.queued() == {"cuLaunchKernel"}
     drain(other)
     assert values_in(table) == {7}
+
+
+def test_large_results_reuse_host_memory_which_then_goes_back():
+    code = """
+        sc.configure(host_cache=0)
+        ones, twos = (device_filled(8 * MIB, value) for value in (1, 2))
+        kept, addresses = sc.to_host(ones), set()
+        for _ in range(5):
+            addresses.add(sc.to_host(twos).ctypes.data)
+        print(len(addresses), kept.max(), 16 * MIB <= sc.stats().host_bytes <= 18 * MIB)
+        del kept
+        eventually(lambda: sc.stats().host_bytes == 0)
+    """
+    assert run_script(code) == "1 1 True"
+
+
+def test_a_large_result_is_an_ordinary_array(stream):
+    values = random_bytes(5 * MIB)
+    result = sc.to_host(sc.to_device(values, stream))
+    assert (result.flags.owndata, result.base) == (True, None)
+    assert sc.explain(sc.device_empty(5 * MIB), result).staged
+    result.resize(6 * MIB, refcheck=False)
+    assert np.array_equal(result, np.pad(values, (0, MIB)))
+    before = sc.stats().host_bytes
+    others = np.ones(64 * MIB, "u1")
+    assert sc.stats().host_bytes < before + others.nbytes

@@ -2,7 +2,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import streamcopy as sc
@@ -98,3 +98,53 @@ def test_the_route_can_be_asked_for(table, stream):
     assert sc.explain_rows(result, table, src_index=[3, 1, 0, 2]).api == "kernel"
     assert sc.explain_rows(result, table, src_index=index).reason == "the index is on the device"
     assert "host waits" in sc.explain_rows(result, table, src_index=index, use_kernel=False).reason
+
+
+@given(
+    st.sampled_from([("device", "pageable"), ("pageable", "device"), ("device", "device")]),
+    st.sampled_from([(True, True), (True, False), (False, True)]),
+    st.sampled_from([1, 24, 64, 2048]),
+    st.sampled_from([0, 3]),
+    st.sampled_from([None, True, False]),
+)
+@settings(max_examples=60)
+def test_many_rows_with_host_indices(kinds, indexed, width, margin, use_kernel):
+    sc.configure(chunk_size="64KiB")
+    stream, random, count = sc.Stream(), np.random.default_rng(width), 1500
+    sides, rows = [], []
+    for seed, (kind, has_index) in enumerate(zip(kinds, indexed, strict=True)):
+        shape = (count + 50 * has_index, width + margin)
+        sides.append(Memory(kind, random_bytes(np.prod(shape), seed).reshape(shape), stream))
+        rows.append(random.permutation(shape[0])[:count] if has_index else None)
+    dst, src = (each.view(lambda array: array[:, :width]) for each in sides)
+    options = {"dst_index": rows[0], "src_index": rows[1], "use_kernel": use_kernel}
+    plan = sc.explain_rows(dst, src, stream, **options)
+    assert plan.staged == ("pageable" in kinds)
+    assert use_kernel is None or use_kernel == (plan.api == "kernel")
+    sc.copy_rows(dst, src, stream, **options)
+    to, of = (slice(None) if each is None else each for each in rows)
+    expected = sides[1].model[of, :width]
+    if kinds[1] == "pageable":
+        sides[1].real[:] = 0  # It has been read.
+    sides[0].model[to, :width] = expected
+    if kinds[0] == "pageable":
+        assert np.array_equal(sides[0].real, sides[0].model)  # It is complete.
+    sides[0].check()
+
+
+@pytest.mark.parametrize("upload", [True, False])
+@pytest.mark.parametrize(("count", "gaps"), [(1100, 0), (1100, 1), (17_000, 0)])
+def test_rows_that_fill_a_pinned_range_cross_the_link_together(count, gaps, upload, stream):
+    random, width = np.random.default_rng(count), 4099
+    host = Memory("pinned", random_bytes((count + gaps) * width).reshape(-1, width), stream)
+    device = Memory("device", random_bytes(count * width, 1).reshape(-1, width), stream)
+    host_rows = random.permutation(np.delete(np.arange(count + gaps), [7] * gaps))
+    sides = [(device, random.permutation(count)), (host, host_rows)]
+    (dst, to), (src, of) = sides if upload else sides[::-1]
+    arguments, indices = (dst.real, src.real, stream), {"dst_index": to, "src_index": of}
+    assert ("one range" in sc.explain_rows(*arguments, **indices).reason) == (upload or not gaps)
+    with stall(stream):
+        transfer = sc.copy_rows(*arguments, **indices)
+    transfer.wait(120)
+    dst.model[to] = src.model[of]
+    dst.check()

@@ -1,6 +1,8 @@
 """Promises 3 to 5: when a source is read, and when a call waits."""
 
+import re
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -171,3 +173,54 @@ def test_trim_returns_unused_memory_only():
         assert (sc.stats().staging_bytes, sc.stats().pinned_bytes) == (0, 2 * MIB)
         assert values_in(sc.to_device(kept)) == {7}
     """)
+
+
+def test_workers_sleep_when_idle_and_are_not_woken_for_a_lone_small_call():
+    code = """
+        from pathlib import Path
+        def workers():
+            states = [each.read_text() for each in Path("/proc/self/task").glob("*/status")]
+            return [each for each in states if "sc-stage" in each]
+        def switches():
+            time.sleep(0.2)
+            assert all("State:\\tS" in each for each in workers())
+            return [each.partition("voluntary_ctxt")[2] for each in workers()]
+        sc.warm_up()
+        small, large, before = random_bytes(MIB), random_bytes(8 * MIB), switches()
+        for _ in range(10):
+            sc.to_device(small)
+            time.sleep(0.002)
+        after_small = switches()
+        sc.to_device(large)
+        print(len(before), after_small == before, switches() == before)
+    """
+    if not re.search(r"voluntary_ctxt_switches:\s+[1-9]", Path("/proc/self/status").read_text()):
+        pytest.skip("this kernel does not count context switches")
+    assert run_script(code, STREAMCOPY_STAGING_THREADS=4) == "3 True False"
+
+
+def test_workers_stay_on_the_cpus_that_they_were_given():
+    code = """
+        allowed = set(sorted(os.sched_getaffinity(0))[:2])
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), allowed)
+        for cpu in [*allowed] * 3:
+            sc.to_device(random_bytes(8 * MIB))
+            os.sched_setaffinity(0, {cpu})
+            time.sleep(0.01)
+        threads = map(int, os.listdir("/proc/self/task"))
+        print(all(os.sched_getaffinity(each) <= allowed for each in threads))
+    """
+    assert run_script(code, STREAMCOPY_STAGING_THREADS=4) == "True"
+
+
+@pytest.mark.simulator
+def test_each_gpu_stages_on_its_own_numa_node():
+    code = """
+        far = sc.to_device(random_bytes(MIB), sc.Stream(1))
+        print(simulator.knob("host_nodes"), sc.stats().staging_bytes // MIB)
+        sc.to_host(far)
+        sc.to_device(random_bytes(MIB), sc.Stream(0))
+        print(sc.stats().staging_bytes // MIB)
+    """
+    assert run_script(code, STREAMCOPY_SIM_DEVICES=2).split() == ["2", "4", "8"]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamcopy as sc
@@ -132,3 +132,61 @@ def test_a_device_layout_that_cannot_be_served_is_refused():
     printed = run_script(code, STREAMCOPY_SIM_VERSION=12040)
     assert "would take 100000 driver calls" in printed
     assert "make the views contiguous" in printed
+
+
+@given(
+    st.data(),
+    st.sampled_from([(70, 130, 3), (3, 97, 101), (2, 5000, 2), (9, 33, 5, 40)]),
+    st.sampled_from(["u1", "u2", "u4", "u8", "S16", "S3"]),
+    st.sampled_from([("device", "device"), ("device", "pinned"), ("pinned", "device")]),
+)
+@settings(max_examples=60)
+def test_transpositions_of_many_tiles(data, shape, dtype, kinds):
+    stream = sc.Stream()
+    sides = []
+    for seed, kind in enumerate(kinds):
+        order = data.draw(st.permutations(range(len(shape))))
+        margin, flip = data.draw(st.sampled_from([(0, 1), (0, 1), (0, -1), (1, 1)]))
+        base = [shape[axis] + margin for axis in order]
+
+        def select(array, order=order, flip=flip):
+            return array.transpose(np.argsort(order))[tuple(map(slice, shape))][::flip]
+
+        sides.append((Memory(kind, filled(base, dtype, seed), stream), select))
+    (dst, to), (src, of) = sides
+    sc.copy(dst.view(to), src.view(of), stream).wait(60)
+    to(dst.model)[...] = of(src.model)
+    dst.check()
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("kind", ["pinned", "pageable"])
+@pytest.mark.parametrize("scratch", [True, False])
+def test_an_image_crosses_the_link_as_one_range_if_there_is_room(kind, scratch, stream, settled):
+    image = Memory(kind, filled((300, 300, 3), "u4", 1), stream)
+    planes, back = sc.device_empty((3, 300, 300), "u4", stream), image.real.transpose(2, 0, 1)
+    sc.configure(chunk_size="4MiB")
+    drain(stream)
+    sc.trim()
+    ballast = sc.device_empty(sc.stats().device_reserved - sc.stats().device_in_use, stream=stream)
+    drain(stream)
+    limit = simulator.knob("device_limit" if scratch else "device_bytes")
+    with simulator.knobs(device_limit=limit), simulator.logged() as log:
+        sc.copy(planes, back)
+        drain(stream)
+    del ballast
+    assert np.array_equal(sc.to_host(planes), back)
+    assert "cuMemcpy3DAsync" not in log.queued()
+    # Without room, the kernel reads pinned memory itself, and the host packs pageable memory.
+    assert sum(log.sizes("piece")) == (back.nbytes if scratch or kind == "pageable" else 0)
+    assert ("cuLaunchKernel" in log.queued()) == (scratch or kind == "pinned")
+
+
+def test_a_view_larger_than_the_scratch_memory_takes_turns(stream, settled):
+    table = sc.pinned_empty((1_100_000, 4), "S16")
+    table.view("u8")[:] = np.arange(8 * len(table)).reshape(-1, 8)
+    before = sc.stats().device_in_use
+    with stall(stream):
+        column = sc.to_device(table[:, 1], stream)
+        assert sc.stats().device_in_use - before <= column.nbytes + (65 << 20)
+    assert np.array_equal(sc.to_host(column).view("u8")[::2], 8 * np.arange(len(table)) + 2)

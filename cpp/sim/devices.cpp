@@ -45,7 +45,8 @@ CUresult DeviceGetName(char* name, int length, CUdevice device) {
 CUresult DeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   device_context(device);
   require(world().attributes.contains(attribute));
-  *value = world().attributes[attribute];
+  // Each device has a NUMA node of its own.
+  *value = attribute == CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID ? device : world().attributes[attribute];
   return CUDA_SUCCESS;
 }
 

@@ -49,7 +49,7 @@ class gpu {
   template <class T>
   T load(u64 address) {
     const T value = place<T>(address);
-    block_->interleave();
+    if (block_ != nullptr) block_->interleave();
     return value;
   }
 

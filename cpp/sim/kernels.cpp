@@ -15,31 +15,31 @@ struct function {
   int architecture;
 };
 
-/// No two threads of a copy touch the same byte, so they run one after another, which is quicker.
+/// These have no barrier and no atomic, so their threads run one after another, which is quicker.
 template <class Arguments>
-operation in_turn(const void* given, const function& kernel, kernels::u64 threads) {
+constexpr bool independent = std::is_same_v<Arguments, kernels::few_pieces_arguments> ||
+                             std::is_same_v<Arguments, kernels::strided_arguments>;
+
+template <class Arguments>
+operation emulate(const void* given, const function& kernel, kernels::u64 threads) {
   return {.run = [arguments = *static_cast<const Arguments*>(given), &kernel, threads] {
     gpu machine{*kernel.owner, kernel.architecture};
-    for (kernels::u64 index = threads; index-- > 0;)
-      kernels::run(machine, arguments, {index, threads});
+    for (kernels::u64 block = threads / kernels::block_size; block-- > 0;) {
+      const auto body = [&](unsigned thread) {
+        kernels::run(machine, arguments, {(block * kernels::block_size) + thread, threads});
+      };
+      if constexpr (independent<Arguments>) {
+        for (unsigned thread = kernels::block_size; thread-- > 0;) body(thread);
+      } else {
+        machine.run_block(kernels::block_size, body);
+      }
+    }
   }};
 }
 
 template <>
-operation in_turn<kernels::load_arguments>(const void* given, const function&, kernels::u64) {
+operation emulate<kernels::load_arguments>(const void* given, const function&, kernels::u64) {
   return {.cost_ns = 10.0 * static_cast<const kernels::load_arguments*>(given)->rounds};
-}
-
-template <class Arguments>
-operation interleaved(const void* given, const function& kernel, kernels::u64 threads) {
-  return {.run = [arguments = *static_cast<const Arguments*>(given), &kernel, threads] {
-    gpu machine{*kernel.owner, kernel.architecture};
-    for (kernels::u64 block = threads / kernels::block_size; block-- > 0;) {
-      machine.run_block(kernels::block_size, [&](unsigned thread) {
-        kernels::run(machine, arguments, {(block * kernels::block_size) + thread, threads});
-      });
-    }
-  }};
 }
 
 using kernel_set = std::vector<function>;
@@ -58,12 +58,9 @@ CUresult ModuleLoadData(CUmodule* handle, const void* image) {
   log_call("cuModuleLoadData", 0);
   drain_all();
   context* owner = &current_context();
-#define SIM_IN_TURN(name, Arguments) {#name, in_turn<kernels::Arguments>, owner, architecture},
-#define SIM_INTERLEAVED(name, Arguments) \
-  {#name, interleaved<kernels::Arguments>, owner, architecture},
-  loaded->push_back({STREAMCOPY_COPY_KERNELS(SIM_IN_TURN) STREAMCOPY_ADD_KERNELS(SIM_INTERLEAVED)});
-#undef SIM_IN_TURN
-#undef SIM_INTERLEAVED
+#define SIM_KERNEL(name, Arguments) {#name, emulate<kernels::Arguments>, owner, architecture},
+  loaded->push_back({STREAMCOPY_COPY_KERNELS(SIM_KERNEL) STREAMCOPY_ADD_KERNELS(SIM_KERNEL)});
+#undef SIM_KERNEL
   std::erase_if(loaded->back(), [&](const function& each) {
     return std::strstr(ptx, (std::string{".entry "} + each.name + '(').c_str()) == nullptr;
   });

@@ -57,6 +57,7 @@ CUresult MemCreate(CUmemGenericAllocationHandle* handle, size_t nbytes,
   unsafe_during_capture();
   require(nbytes > 0 && nbytes % granularity == 0);
   const bool on_device = properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE;
+  if (!on_device) world().knob("host_nodes") |= 1LL << properties->location.id;
   auto made = std::make_shared<physical_memory>(
       on_device ? memory_kind::device : memory_kind::pinned,
       on_device ? properties->location.id : 0, static_cast<long long>(nbytes));

@@ -34,9 +34,9 @@ machine* build_world() {
   if (made->version >= atomics::first_driver) made->attributes[atomics::device_attribute] = 1;
   constexpr int host_numa_mapping = 141;
   if (made->version >= 12090) made->attributes[host_numa_mapping] = 1;
-  for (const char* name :
-       {"fail_after", "fail_count", "fail_thread", "calls", "violations", "pinned_bytes",
-        "device_bytes", "streams", "events", "contexts", "drains", "logging", "noise_permille"}) {
+  for (const char* name : {"fail_after", "fail_count", "fail_thread", "calls", "violations",
+                           "pinned_bytes", "device_bytes", "streams", "events", "contexts",
+                           "host_nodes", "drains", "logging", "noise_permille"}) {
     made->knobs[name] = 0;
   }
   made->knobs["pinned_limit"] = made->knobs["device_limit"] = 16LL << 30;

@@ -1,4 +1,4 @@
-"""`await transfer`. The core wakes the loop through a descriptor, so the loop never polls."""
+"""`await transfer`. The core wakes the loop through a descriptor, so the loop can sleep."""
 
 import asyncio
 import itertools
@@ -40,7 +40,11 @@ _by_loop: WeakValueDictionary[int, _Waiters] = WeakValueDictionary()
 
 
 async def completion(transfer: Transfer) -> None:
-    if not transfer.done():
+    for _ in range(4):  # A small copy ends sooner than a sleeping thread could wake.
+        if transfer.done():
+            break
+        await asyncio.sleep(0)
+    else:
         loop = asyncio.get_running_loop()
         waiters = _by_loop.get(id(loop)) or _by_loop.setdefault(id(loop), _Waiters(loop))
         await waiters.wait(transfer)

@@ -26,17 +26,20 @@ class Stats(_Counters):
 
     device_reserved: int = 0
     """Device memory taken from the driver, in use or not. It is no member of the tuple."""
+    host_bytes: int = 0
+    """Kept for the results of `to_host`, in use or not. It is no member either."""
 
     def __repr__(self) -> str:
-        return f"{super().__repr__()[:-1]}, device_reserved={self.device_reserved})"
+        others = f"device_reserved={self.device_reserved}, host_bytes={self.host_bytes}"
+        return f"{super().__repr__()[:-1]}, {others})"
 
 
 def stats() -> Stats:
     """Read the counters. It needs no driver."""
     _core.settle()
-    *counters, device_reserved = _core.counters()
+    *counters, device_reserved, host_bytes = _core.counters()
     now = Stats(*counters)
-    now.device_reserved = device_reserved
+    now.device_reserved, now.host_bytes = device_reserved, host_bytes
     return now
 
 

@@ -27,6 +27,10 @@ struct device_block {
 /// Pinned memory from a cache, mapped on every device and aligned to 256 bytes.
 [[nodiscard]] STREAMCOPY_API std::shared_ptr<std::byte> allocate_pinned(std::size_t nbytes);
 
+/// Ordinary host memory from a cache. A large download into new memory spends most of its time on
+/// page faults, which this spares.
+[[nodiscard]] STREAMCOPY_API std::shared_ptr<std::byte> allocate_pageable(std::size_t nbytes);
+
 /// Returns unused memory to the driver, which waits for running GPU work. While one of our memory
 /// waits is pending it does nothing and returns false.
 STREAMCOPY_API bool trim();
@@ -45,5 +49,8 @@ struct statistics {
 
 /// Device memory taken from the driver, in use or not.
 [[nodiscard]] STREAMCOPY_API std::size_t device_reserved();
+
+/// Host memory kept for `allocate_pageable`, in use or not.
+[[nodiscard]] STREAMCOPY_API std::size_t pageable_bytes();
 
 }  // namespace streamcopy

@@ -27,6 +27,9 @@ enum class setting : std::uint8_t {
   device_cache,
   add_route,
   use_bulk_reduce,
+  upload_kernel_blocks,
+  download_kernel_blocks,
+  host_cache,
 };
 
 /// Where a value came from. A later one wins.

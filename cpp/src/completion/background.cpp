@@ -56,6 +56,14 @@ class poller {
     woken_.notify_one();
   }
 
+  void hurry() {
+    if (hurried_.exchange(true)) return;
+    {
+      const std::scoped_lock lock{mutex_};
+    }
+    woken_.notify_one();
+  }
+
   /// Returns whether anything is still pending.
   bool collect(lanes which) {
     std::vector<std::shared_ptr<lane>> busy;
@@ -94,9 +102,14 @@ class poller {
         woken_.wait(lock, [&] { return awake_.load(); });
       }
       // Slow down while nothing is added, as behind a long kernel.
-      for (auto pause = 500us; !stopping; pause = std::min<decltype(pause)>(pause * 2, 4ms)) {
-        std::this_thread::sleep_for(pause);
-        if (awake_.exchange(false)) pause = 250us;
+      for (clock::duration pause = 500us; !stopping;
+           pause = std::min<clock::duration>(pause * 5 / 4, 4ms)) {
+        {
+          std::unique_lock lock{mutex_};
+          woken_.wait_for(lock, pause, [&] { return hurried_.load(); });
+        }
+        if (awake_.exchange(false)) pause = std::min<clock::duration>(pause, 400us);
+        if (hurried_.exchange(false)) pause = 20us;
         bool more = true;
         unless_exiting([&] { more = collect(lanes::unattended); });
         if (!more && !awake_) break;
@@ -109,6 +122,7 @@ class poller {
   std::mutex mutex_;
   std::condition_variable woken_;
   std::atomic<bool> awake_{false};
+  std::atomic<bool> hurried_{false};
   std::unordered_map<std::uint64_t, std::shared_ptr<lane>> lanes_;
 };
 
@@ -189,6 +203,8 @@ std::shared_ptr<lane> private_lane(const stream_scope& stream) {
 }
 
 void wake_poller() { immortal<poller>().wake(); }
+
+void hurry_poller() { immortal<poller>().hurry(); }
 
 void collect_all() { immortal<poller>().collect(lanes::all); }
 

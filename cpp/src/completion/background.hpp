@@ -25,6 +25,9 @@ bool unless_exiting(const std::function<void()>& work) noexcept;
 void start_background();
 void wake_poller();
 
+/// Says that someone has begun to wait for the poller, which then looks more often for a while.
+void hurry_poller();
+
 /// Retires what has passed on every stream, on the calling thread. Needs relaxed capture mode.
 void collect_all();
 

@@ -51,6 +51,7 @@ void transfer::on_completion(std::function<void(std::exception_ptr)> next) const
   }
   static_cast<void>(driver());  // Throws in a forked child, where nothing would ever retire it.
   lane_->on_completion(ticket_, [self = *this, next = std::move(next)] { next(self.error()); });
+  hurry_poller();
 }
 
 void transfer::hold(owner extra) const {

@@ -4,8 +4,6 @@
 
 namespace streamcopy::kernels {
 
-constexpr unsigned most_axes = 8;
-
 struct job {
   u64 dst;
   u64 src;
@@ -33,17 +31,6 @@ struct rows_arguments {
   u64 row_bytes;
   u64 segment_bytes;
   u64 bad_index;  // Receives the position + 1 of an index that is out of range.
-};
-
-struct strided_arguments {
-  u64 dst;
-  u64 src;
-  u64 units;
-  unsigned unit_bytes;
-  unsigned axes;  // Innermost first.
-  u64 extent[most_axes];
-  i64 dst_stride[most_axes];
-  i64 src_stride[most_axes];
 };
 
 struct load_arguments {
@@ -94,13 +81,32 @@ STREAMCOPY_DEVICE void warp_copy(Gpu& gpu, job what, unsigned lane) {
   }
 }
 
+/// A block takes a stretch of the jobs. Its threads each fetch one, so that a table in host memory
+/// is read in few trips, and then its warps each copy one.
+template <class Gpu, class Fetch>
+STREAMCOPY_DEVICE void copy_jobs(Gpu& gpu, u64 count, thread_place me, Fetch fetch) {
+  struct batch {
+    job jobs[block_size];
+  };
+  auto& fetched = gpu.template shared<batch>().jobs;
+  const u64 warps = me.total / warp_size;
+  const u64 stretch = (count + warps - 1) / warps * warps_in_a_block;
+  const u64 end = least((me.block() + 1) * stretch, count);
+  for (u64 first = me.block() * stretch; first < end; first += block_size) {
+    const auto here = static_cast<unsigned>(least<u64>(end - first, block_size));
+    if (me.in_block() < here) fetched[me.in_block()] = fetch(first + me.in_block());
+    gpu.sync_block();
+    for (unsigned i = me.in_block() / warp_size; i < here; i += warps_in_a_block) {
+      if (fetched[i].nbytes > 0) warp_copy(gpu, fetched[i], me.in_block() % warp_size);
+    }
+    if (first + block_size < end) gpu.sync_block();
+  }
+}
+
 template <class Gpu>
 STREAMCOPY_DEVICE void run(Gpu& gpu, const pieces_arguments& arguments, thread_place me) {
-  const auto* table =
-      reinterpret_cast<const job*>(gpu.at(arguments.table, arguments.count * sizeof(job)));
-  for (u64 i = me.index / warp_size; i < arguments.count; i += me.total / warp_size) {
-    warp_copy(gpu, table[i], static_cast<unsigned>(me.index % warp_size));
-  }
+  copy_jobs(gpu, arguments.count, me,
+            [&](u64 i) { return gpu.template load<job>(arguments.table + (i * sizeof(job))); });
 }
 
 /// The warps take turns at the segments of all the pieces, laid end to end.
@@ -123,52 +129,18 @@ template <class Gpu>
 STREAMCOPY_DEVICE void run(Gpu& gpu, const rows_arguments& arguments, thread_place me) {
   const u64 segment = arguments.segment_bytes;
   const u64 segments = (arguments.row_bytes + segment - 1) / segment;
-  const auto lane = static_cast<unsigned>(me.index % warp_size);
-  for (u64 i = me.index / warp_size; i < arguments.count * segments; i += me.total / warp_size) {
+  copy_jobs(gpu, arguments.count * segments, me, [&](u64 i) {
     const u64 position = i / segments;
     const u64 to = row_at(gpu, arguments.dst, position);
     const u64 from = row_at(gpu, arguments.src, position);
     if (to >= arguments.dst.rows || from >= arguments.src.rows) {
-      if (lane == 0) *reinterpret_cast<u64*>(gpu.at(arguments.bad_index, 8)) = position + 1;
-      continue;
+      gpu.store(arguments.bad_index, position + 1);
+      return job{};
     }
     const u64 offset = i % segments * segment;
-    const u64 left = arguments.row_bytes - offset;
-    warp_copy(
-        gpu,
-        job{arguments.dst.data + (to * static_cast<u64>(arguments.dst.pitch_bytes)) + offset,
-            arguments.src.data + (from * static_cast<u64>(arguments.src.pitch_bytes)) + offset,
-            left < segment ? left : segment},
-        lane);
-  }
-}
-
-template <class Word, class Gpu>
-STREAMCOPY_DEVICE void copy_word(Gpu& gpu, u64 dst, u64 src) {
-  *reinterpret_cast<Word*>(gpu.at(dst, sizeof(Word))) =
-      *reinterpret_cast<const Word*>(gpu.at(src, sizeof(Word)));
-}
-
-template <class Gpu>
-STREAMCOPY_DEVICE void run(Gpu& gpu, const strided_arguments& arguments, thread_place me) {
-  for (u64 i = me.index; i < arguments.units; i += me.total) {
-    u64 dst = arguments.dst;
-    u64 src = arguments.src;
-    u64 rest = i;
-    for (unsigned axis = 0; axis < most_axes && axis < arguments.axes; ++axis) {
-      const u64 step = rest % arguments.extent[axis];
-      rest /= arguments.extent[axis];
-      dst += step * static_cast<u64>(arguments.dst_stride[axis]);
-      src += step * static_cast<u64>(arguments.src_stride[axis]);
-    }
-    switch (arguments.unit_bytes) {
-      case 16: copy_word<quad>(gpu, dst, src); break;
-      case 8: copy_word<u64>(gpu, dst, src); break;
-      case 4: copy_word<unsigned>(gpu, dst, src); break;
-      case 2: copy_word<unsigned short>(gpu, dst, src); break;
-      default: copy_word<char>(gpu, dst, src);
-    }
-  }
+    return job{arguments.dst.address(to) + offset, arguments.src.address(from) + offset,
+               least(arguments.row_bytes - offset, segment)};
+  });
 }
 
 /// Keeps the SMs busy for the tuner. It touches no memory.

@@ -4,6 +4,7 @@
 #include "driver/devices.hpp"
 #include "driver/modules.hpp"
 #include "driver/wait_gate.hpp"
+#include "support/config.hpp"
 
 #include <array>
 #include <map>
@@ -94,12 +95,18 @@ void require_kernels(const kernel_state& state) {
   }
 }
 
-std::size_t blocks_for(std::size_t threads, traffic kind, const stream_scope& stream) {
-  constexpr std::size_t blocks_that_fill_the_link = 16;
-  const std::size_t most =
-      kind == traffic::link
-          ? blocks_that_fill_the_link
-          : 4 * static_cast<std::size_t>(traits_of(stream.device()).multiprocessors);
+std::size_t blocks_for(std::size_t threads, traffic kind, const stream_scope& stream,
+                       std::size_t bytes_in_flight_a_warp) {
+  std::size_t most = 4 * static_cast<std::size_t>(traits_of(stream.device()).multiprocessors);
+  if (kind != traffic::device) {
+    const std::size_t full = configured(kind == traffic::upload ? setting::upload_kernel_blocks
+                                                                : setting::download_kernel_blocks);
+    constexpr std::size_t for_small_pieces = 16;
+    constexpr std::size_t short_launch_threads = 4 * kernels::block_size;
+    most = std::clamp(full * bytes_a_warp(SIZE_MAX, 0) / bytes_in_flight_a_warp, full,
+                      std::max(full, for_small_pieces));
+    if (threads <= short_launch_threads) most = std::max<std::size_t>(most, 4);
+  }
   return std::min(divide_up(threads, kernels::block_size), most);
 }
 

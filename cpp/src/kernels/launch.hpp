@@ -5,6 +5,7 @@
 #include "kernels/state.hpp"
 
 #include <algorithm>
+#include <bit>
 
 namespace streamcopy::detail {
 
@@ -20,10 +21,22 @@ enum class kernel_set : std::uint8_t { copy, add };
 /// Throws unless they are loaded or may be.
 void require_kernels(const kernel_state& state);
 
-enum class traffic : std::uint8_t { device, link };
+enum class traffic : std::uint8_t { device, upload, download };
 
-/// Enough blocks for `threads`, but few if they cross the link.
-[[nodiscard]] std::size_t blocks_for(std::size_t threads, traffic kind, const stream_scope& stream);
+constexpr traffic traffic_between(bool dst_on_host, bool src_on_host) noexcept {
+  if (src_on_host) return traffic::upload;
+  return dst_on_host ? traffic::download : traffic::device;
+}
+
+/// What a warp that copies a range has in flight. `skew` has the bits in which the sides differ.
+constexpr std::size_t bytes_a_warp(std::size_t nbytes, std::uintptr_t skew) noexcept {
+  return std::min(nbytes, std::size_t{4 * kernels::warp_size} << std::countr_zero(skew | 16U));
+}
+
+/// Enough blocks for `threads`. If they cross the link, only as many as fill it: more would queue
+/// up in the memory system, in front of other kernels' traffic.
+[[nodiscard]] std::size_t blocks_for(std::size_t threads, traffic kind, const stream_scope& stream,
+                                     std::size_t bytes_in_flight_a_warp = 1);
 
 // A launch for each kernel, chosen by the type of its arguments. The kernels must be loaded.
 #define STREAMCOPY_DECLARE(name, Arguments) \

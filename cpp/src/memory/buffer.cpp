@@ -2,6 +2,8 @@
 #include "memory/buffer_state.hpp"
 #include "support/waiting.hpp"
 
+#include <streamcopy/error.hpp>
+
 #include <map>
 
 namespace streamcopy {
@@ -72,10 +74,10 @@ buffer_state::~buffer_state() {
 }
 
 buffer buffer_state::allocate(const stream_scope& stream, std::size_t nbytes,
-                              const std::shared_ptr<memory_resource>& resource) {
+                              const std::shared_ptr<memory_resource>& resource, patience wait) {
   auto home_lane = stream.capturing() ? lane_of_own_stream(stream.ref()) : lane_of(stream);
   auto [block, leased, ready] =
-      resource ? borrow(stream, nbytes, resource) : allocate_on(stream, nbytes);
+      resource ? borrow(stream, nbytes, resource) : allocate_on(stream, nbytes, wait);
   buffer made;
   made.data_ = block.get();
   made.nbytes_ = nbytes;
@@ -83,6 +85,14 @@ buffer buffer_state::allocate(const stream_scope& stream, std::size_t nbytes,
       storage{std::move(block), std::move(leased), stream.device(), resource != nullptr}, nbytes,
       history::origin{stream.ref(), std::move(home_lane), std::move(ready)});
   return made;
+}
+
+buffer buffer_state::try_allocate(const stream_scope& stream, std::size_t nbytes) {
+  try {
+    return allocate(stream, nbytes, nullptr, patience::none);
+  } catch (const out_of_memory&) {
+    return {};
+  }
 }
 
 buffer buffer_state::part_of(buffer& whole, std::size_t offset, std::size_t nbytes) {

@@ -23,7 +23,11 @@ class buffer_state : immovable {
   ~buffer_state();
 
   [[nodiscard]] static buffer allocate(const stream_scope& stream, std::size_t nbytes,
-                                       const std::shared_ptr<memory_resource>& resource);
+                                       const std::shared_ptr<memory_resource>& resource,
+                                       patience wait = patience::insist);
+
+  /// For memory that a call can do without. Empty if there is none to be had at once.
+  [[nodiscard]] static buffer try_allocate(const stream_scope& stream, std::size_t nbytes);
 
   /// Some bytes of a buffer that has only been filled, with a history of their own.
   [[nodiscard]] static buffer part_of(buffer& whole, std::size_t offset, std::size_t nbytes);

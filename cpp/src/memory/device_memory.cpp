@@ -8,6 +8,7 @@
 #include "memory/slab_pool.hpp"
 #include "support/config.hpp"
 
+#include <streamcopy/error.hpp>
 #include <streamcopy/memory.hpp>
 
 #include <set>
@@ -152,8 +153,13 @@ struct all_devices : std::vector<std::unique_ptr<device_cache>> {
 device_cache& cache_of(int device) { return *immortal<all_devices>().at(device); }
 
 template <class Allocate>
-std::shared_ptr<std::byte> insist(std::size_t nbytes, int device, Allocate allocate) {
+std::shared_ptr<std::byte> insist(std::size_t nbytes, int device, patience wait,
+                                  Allocate allocate) {
   std::shared_ptr<std::byte> block;
+  if (wait == patience::none) {
+    block = allocate();
+    return block ? block : throw out_of_memory{"there is no device memory free at once"};
+  }
   allocate_or_reclaim(
       nbytes, "device", [&] { return (block = allocate()) != nullptr; },
       [&] {
@@ -162,13 +168,14 @@ std::shared_ptr<std::byte> insist(std::size_t nbytes, int device, Allocate alloc
   return block;
 }
 
-device_allocation from_pool(std::size_t nbytes, const stream_scope& stream) {
+device_allocation from_pool(std::size_t nbytes, const stream_scope& stream, patience wait) {
   const int device = stream.device();
   guard allocation{stream, {}};  // The memory may not be freed before the stream has allocated it.
   dropped_block found = reuse_dropped_block(allocation.own_lane().get(), nbytes);
   if (!found.block) {
-    found = {insist(nbytes, device, [&] { return cache_of(device).from_pool(nbytes, stream); }),
-             nbytes};
+    found = {
+        insist(nbytes, device, wait, [&] { return cache_of(device).from_pool(nbytes, stream); }),
+        nbytes};
   }
   device_allocation made{found.block,
                          std::make_shared<lease>(found.block, found.nbytes, allocation.own_lane())};
@@ -208,7 +215,7 @@ void lease::extend(const point& end) {
   ends_.push_back(end);
 }
 
-device_allocation allocate_on(const stream_scope& stream, std::size_t nbytes) {
+device_allocation allocate_on(const stream_scope& stream, std::size_t nbytes, patience wait) {
   if (nbytes == 0) return {};
   settle_debts();
   if (stranded_bytes() > most_stranded_bytes) {
@@ -217,13 +224,13 @@ device_allocation allocate_on(const stream_scope& stream, std::size_t nbytes) {
   const int device = stream.device();
   // A captured pool allocation would become part of the graph, and fail its second launch.
   if (nbytes > largest_from_slabs && !stream.capturing() && traits_of(device).has_pools) {
-    return from_pool(nbytes, stream);
+    return from_pool(nbytes, stream, wait);
   }
   device_cache& memory = cache_of(device);
   if (auto block = nbytes <= largest_from_slabs ? memory.cached_from_slabs(nbytes) : nullptr) {
     return {std::move(block)};
   }
-  return {insist(nbytes, device, [&] { return memory.from_slabs(nbytes); })};
+  return {insist(nbytes, device, wait, [&] { return memory.from_slabs(nbytes); })};
 }
 
 std::size_t device_bytes_in_use() {

@@ -33,8 +33,12 @@ struct device_allocation {
   point ready{};                       ///< Other streams may use it after this.
 };
 
+/// Whether to wait for memory to come free before throwing `out_of_memory`.
+enum class patience : std::uint8_t { none, insist };
+
 /// On the stream's device, and never part of a graph.
-[[nodiscard]] device_allocation allocate_on(const stream_scope& stream, std::size_t nbytes);
+[[nodiscard]] device_allocation allocate_on(const stream_scope& stream, std::size_t nbytes,
+                                            patience wait = patience::insist);
 
 [[nodiscard]] std::size_t device_bytes_in_use();
 

@@ -10,9 +10,6 @@
 #include "support/config.hpp"
 #include "support/trace.hpp"
 
-#include <streamcopy/error.hpp>
-#include <streamcopy/memory.hpp>
-
 #include <bit>
 
 namespace streamcopy {
@@ -132,16 +129,16 @@ class addition {
   /// Without the memory, a call that is free to choose takes atomics, which need none.
   buffer allocate_scratch(std::optional<grouping>& groups) {
     if (plan_.route != add_route::grouped && !plan_.groups_if_hot) return {};
-    try {
-      return allocate(groups.emplace(shape_).scratch_bytes);
-    } catch (const out_of_memory&) {
-      const bool staged = plan_.staged;
-      plan_ = plan_add(shape_, {traits_of(device_).compute_major, add_route::vector_atomics});
-      plan_.staged = staged;
-      if (plan_.route == add_route::grouped) throw;
-      groups.reset();
-      return {};
-    }
+    const std::size_t nbytes = groups.emplace(shape_).scratch_bytes;
+    if (buffer at_once = buffer_state::try_allocate(stream_, nbytes); at_once.size() > 0)
+      return at_once;
+    add_plan without =
+        plan_add(shape_, {traits_of(device_).compute_major, add_route::vector_atomics});
+    if (without.route == add_route::grouped) return allocate(nbytes);
+    without.staged = plan_.staged;
+    plan_ = without;
+    groups.reset();
+    return {};
   }
 
   /// Brings to the device a source that the kernels cannot read, and puts it in the source's place.

@@ -1,7 +1,7 @@
 #include "driver/copies.hpp"
 #include "driver/pointers.hpp"
 #include "layout/overlap.hpp"
-#include "memory/pinned.hpp"
+#include "memory/host_memory.hpp"
 #include "ops/engine.hpp"
 #include "ops/execute.hpp"
 

@@ -4,7 +4,7 @@
 #include "driver/devices.hpp"
 #include "kernels/launch.hpp"
 #include "memory/device_memory.hpp"
-#include "memory/pinned.hpp"
+#include "memory/host_memory.hpp"
 #include "staging/pool.hpp"
 #include "staging/workers.hpp"
 
@@ -30,7 +30,7 @@ std::string warm_up(std::optional<int> device) {
   const stream_scope scope{stream_ref::from_integer(per_thread_handle), chosen};
   start_background();
   start_workers();
-  prepare_staging();
+  prepare_staging(chosen);
   for (const kernel_set each : {kernel_set::copy, kernel_set::add}) {
     if (const char* refusal = load_kernels(scope, each).why_not(load_when::needed)) return refusal;
   }
@@ -43,8 +43,8 @@ void disable_peer_access(int device, int peer) { set_peer_access(device, peer, f
 
 statistics stats() {
   return {.pending = pending_count(),
-          .staging_bytes = staging_slabs().capacity_bytes(),
-          .staging_in_use = staging_slabs().taken_bytes(),
+          .staging_bytes = staging_bytes(),
+          .staging_in_use = staging_bytes_in_use(),
           .pinned_bytes = pinned_bytes(),
           .device_in_use = device_bytes_in_use(),
           .events = event_pool::total(),

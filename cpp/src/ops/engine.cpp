@@ -54,12 +54,24 @@ transfer run(const request& asked, call_facts facts, const stream_scope& stream,
     if (!facts.kernels.loaded) steps = plan_request(asked, facts);
   }
 
+  buffer scratch;
+  std::vector<buffer_use> uses;
+  if (steps.scratch_bytes > 0) {
+    scratch = buffer_state::try_allocate(stream, steps.scratch_bytes);
+    facts.has_scratch = scratch.size() > 0;
+    if (!facts.has_scratch) steps = plan_request(asked, facts);
+    uses.assign(terms.uses.begin(), terms.uses.end());
+    uses.push_back({scratch.id().state, access::write});
+    terms.uses = uses;
+  }
+
   const trace_range range{trace_name, asked.total_bytes};
   call current{stream, std::move(terms)};
-  const execution with{current.guarded(), facts, asked.asked.wish};
+  const execution with{
+      current.guarded(), facts, asked.asked.wish, {scratch.data(), scratch.size()}};
   std::shared_ptr<const late_error> bad_index;
   if (asked.indexed) bad_index = execute(with, *asked.indexed);
-  execute(with, asked.direct, steps.direct.api);
+  execute(with, asked.direct, steps.direct.api, steps.bounced);
   execute_to_peers(with, asked.to_peers);
   // What ends with the stream drained goes last, so that the call can end there too.
   for (const view_step& each : steps.views) {
@@ -67,7 +79,8 @@ transfer run(const request& asked, call_facts facts, const stream_scope& stream,
   }
   if (asked.uploads_in_stream_order) with.call.drain();
   execute(with, steps.uploads, path::upload);
-  bool drained = !steps.downloads.chunks().empty() || !asked.on_host.empty();
+  bool drained = !steps.downloads.chunks().empty() || !asked.on_host.empty() ||
+                 (asked.indexed && asked.indexed->chosen == path::download);
   execute(with, steps.downloads, path::download);
   for (const view_step& each : steps.views) {
     if (drains(each)) execute(with, each);

@@ -12,6 +12,7 @@ struct execution {
   guard& call;
   const call_facts& facts;
   kernel_use wish;
+  std::span<std::byte> scratch{};  ///< On the device. Each part has all of it in turn.
 
   [[nodiscard]] const stream_scope& stream() const noexcept { return call.stream(); }
   [[nodiscard]] last_resort staging() const noexcept {
@@ -22,7 +23,8 @@ struct execution {
 [[nodiscard]] policy current_policy();
 
 void execute(const execution& with, const view_step& step);
-void execute(const execution& with, const direct_batch& batch, api chosen);
+void execute(const execution& with, const direct_batch& batch, api chosen,
+             std::optional<byte_range> bounced = {});
 void execute(const execution& with, const packing& chunks, path direction);
 void execute_to_peers(const execution& with, std::span<const located_piece> pieces);
 void execute_on_host(const execution& with, std::span<const piece> pieces, std::size_t call_bytes);

@@ -13,7 +13,7 @@ kernels::number number_of(const add_shape& shape) noexcept {
 }
 
 traffic traffic_of(const add_shape& shape) noexcept {
-  return shape.dst_on_host || shape.src_on_host ? traffic::link : traffic::device;
+  return traffic_between(shape.dst_on_host, shape.src_on_host);
 }
 
 void add_by_atomics(add_route route, const add_shape& shape, const kernels::row_pairs& rows,

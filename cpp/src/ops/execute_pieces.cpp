@@ -1,21 +1,13 @@
 #include "driver/copies.hpp"
 #include "kernels/launch.hpp"
-#include "memory/pinned.hpp"
+#include "memory/host_memory.hpp"
 #include "ops/execute.hpp"
 #include "staging/host_copy.hpp"
 #include "staging/pipeline.hpp"
 #include "support/waiting.hpp"
 
-#include <streamcopy/memory.hpp>
-
-#include <cstring>
-
 namespace streamcopy::detail {
 namespace {
-
-constexpr traffic traffic_of(bool crosses_link) noexcept {
-  return crosses_link ? traffic::link : traffic::device;
-}
 
 /// By the batch call where the rule allows it, or else by a loop.
 void queue_copies(const execution& with, std::span<const located_piece> pieces) {
@@ -47,17 +39,20 @@ void launch_few(const direct_batch& batch, const stream_scope& stream) {
     arguments.pieces[arguments.count++] = job_for(each, 0, each.what.nbytes);
     segments += divide_up(each.what.nbytes, kernels::few_pieces_arguments::segment_bytes);
   }
-  const traffic kind = traffic_of(batch.shape().crosses_link());
+  const traffic kind = traffic_between(batch.shape().to_host, batch.shape().from_host);
   launch(arguments, blocks_for(segments * kernels::warp_size, kind, stream), stream);
 }
 
 void launch_tables(const execution& with, const direct_batch& batch) {
   const batch_shape shape = batch.shape();
+  const traffic kind = traffic_between(shape.to_host, shape.from_host);
+  std::uintptr_t skew = 0;
   const std::size_t segment = segment_bytes(shape.total_bytes);
   std::size_t jobs_left = 0;
   long_loop loop;
   for (const auto& each : batch.pieces()) {
     loop.step();
+    skew |= address_of(each.what.dst) ^ address_of(each.what.src);
     jobs_left += each.what.nbytes <= segment ? 1 : divide_up(each.what.nbytes, segment);
   }
   interrupt_poll interrupt;
@@ -83,10 +78,48 @@ void launch_tables(const execution& with, const direct_batch& batch) {
     }
     with.call.attach(std::move(table.data));
     launch(kernels::pieces_arguments{address_of(jobs), count},
-           blocks_for(count * kernels::warp_size, traffic_of(shape.crosses_link()), with.stream()),
+           blocks_for(count * kernels::warp_size, kind, with.stream(),
+                      bytes_a_warp(shape.total_bytes / shape.count, skew)),
            with.stream());
     jobs_left -= count;
     if (jobs_left > 0) with.call.end_step();  // So that later tables can have this one's memory.
+  }
+}
+
+/// Rearranges on the device, and crosses the link with one plain copy for each window of `range`.
+void bounce(const execution& with, const direct_batch& batch, byte_range range) {
+  const bool up = batch.shape().from_host;
+  const memory_facts scratch = own_device_memory(with.facts.device);
+  std::byte* const window = with.scratch.data() + (range.begin % 16);
+  std::vector<direct_batch> by_window(divide_up(range.nbytes, window_bytes),
+                                      direct_batch{with.facts.device});
+  for (direct_batch& each : by_window) each.reserve(batch.pieces().size() / by_window.size());
+  long_loop loop;
+  for (const auto& [what, dst, src] : batch.pieces()) {
+    loop.step();
+    const std::size_t first = address_of(up ? what.src : what.dst) - range.begin;
+    for (std::size_t done = 0; done < what.nbytes;) {
+      const std::size_t offset = (first + done) % window_bytes;
+      const std::size_t nbytes = std::min(what.nbytes - done, window_bytes - offset);
+      by_window[(first + done) / window_bytes].add(
+          up ? located_piece{{static_cast<std::byte*>(what.dst) + done, window + offset, nbytes},
+                             dst,
+                             &scratch}
+             : located_piece{
+                   {window + offset, static_cast<const std::byte*>(what.src) + done, nbytes},
+                   &scratch,
+                   src});
+      done += nbytes;
+    }
+  }
+  for (std::size_t i = 0; i < by_window.size(); ++i) {
+    if (by_window[i].pieces().empty()) continue;
+    auto* host = reinterpret_cast<std::byte*>(range.begin + (i * window_bytes));
+    const std::size_t nbytes = std::min(window_bytes, range.nbytes - (i * window_bytes));
+    if (!up) execute(with, by_window[i], api::kernel);
+    submit({up ? window : host, up ? host : window, nbytes}, with.facts.route_for(nbytes),
+           with.stream().handle());
+    if (up) execute(with, by_window[i], api::kernel);
   }
 }
 
@@ -116,39 +149,13 @@ class staged_pieces final : public staged_work {
   const packing& packed_;
 };
 
-kernels::row_side for_kernel(guard& call, const indexed_rows::operand& side) {
-  const auto& [given, memory, device_index, numbers] = side;
-  kernels::row_side result = kernel_side(given, memory);
-  if (!numbers.empty()) {
-    const auto table = allocate_pinned(numbers.size_bytes());
-    std::memcpy(table.get(), numbers.data(), numbers.size_bytes());
-    call.attach(table);
-    result.index = address_of(table.get());
-    result.index_stride_bytes = result.index_bytes = sizeof(std::uint64_t);
-  }
-  return result;
-}
-
-class bad_index final : public late_error {
- public:
-  explicit bad_index(std::shared_ptr<const std::uint64_t> position)
-      : position_{std::move(position)} {}
-
-  [[nodiscard]] std::exception_ptr find() const override {
-    if (*position_ == 0) return nullptr;
-    return std::make_exception_ptr(
-        std::out_of_range{message("the device index at position ", *position_ - 1,
-                                  " is out of range; rows with such an index were skipped")});
-  }
-
- private:
-  std::shared_ptr<const std::uint64_t> position_;
-};
-
 }  // namespace
 
-void execute(const execution& with, const direct_batch& batch, api chosen) {
-  if (chosen != api::kernel) {
+void execute(const execution& with, const direct_batch& batch, api chosen,
+             std::optional<byte_range> bounced) {
+  if (bounced) {
+    bounce(with, batch, *bounced);
+  } else if (chosen != api::kernel) {
     queue_copies(with, batch.pieces());
   } else if (batch.pieces().size() <= kernels::few_pieces_arguments::most) {
     launch_few(batch, with.stream());
@@ -174,52 +181,16 @@ void execute_to_peers(const execution& with, std::span<const located_piece> piec
 void execute_on_host(const execution& with, std::span<const piece> pieces, std::size_t call_bytes) {
   if (pieces.empty()) return;
   with.call.drain();
+  const helpers crew{call_bytes};
   interrupt_poll interrupt;
   for (auto next = pieces.begin(); next != pieces.end(); interrupt()) {
     std::vector<piece> some;
     for (std::size_t nbytes = 0; next != pieces.end() && nbytes < 16 * mib; ++next) {
       nbytes += std::max<std::size_t>(some.emplace_back(*next).nbytes, 256);
     }
+    crew.rouse();
     start_host_copy(std::move(some), for_host_copy(call_bytes)).join();
   }
-}
-
-std::shared_ptr<const late_error> execute(const execution& with, const indexed_rows& job) {
-  const auto flag = new_index_flag();
-  with.call.attach(flag);
-  const kernels::row_side dst = for_kernel(with.call, job.dst);
-  const kernels::row_side src = for_kernel(with.call, job.src);
-  const traffic kind = traffic_of(on_host(job.dst.memory.kind) || on_host(job.src.memory.kind));
-  for (const auto& [offset, nbytes] : job.parts) {
-    const std::size_t segment = segment_bytes(job.count * nbytes);
-    kernels::rows_arguments arguments{dst, src, job.count, nbytes, segment, address_of(flag.get())};
-    arguments.dst.data += offset;
-    arguments.src.data += offset;
-    const std::size_t threads = job.count * divide_up(nbytes, segment) * kernels::warp_size;
-    launch(arguments, blocks_for(threads, kind, with.stream()), with.stream());
-  }
-  return report_bad_index(flag);
-}
-
-kernels::row_side kernel_side(const rows& given, const memory_facts& memory) noexcept {
-  const row_index index = given.index.value_or(row_index{});
-  return {address_of(given.data) + memory.device_offset,
-          given.count,
-          given.pitch_bytes,
-          address_of(index.data),
-          index.stride_bytes,
-          index.item_bytes,
-          index.is_signed ? 1U : 0U};
-}
-
-std::shared_ptr<std::uint64_t> new_index_flag() {
-  auto flag = std::reinterpret_pointer_cast<std::uint64_t>(allocate_pinned(sizeof(std::uint64_t)));
-  *flag = 0;
-  return flag;
-}
-
-std::shared_ptr<const late_error> report_bad_index(std::shared_ptr<const std::uint64_t> position) {
-  return std::make_shared<bad_index>(std::move(position));
 }
 
 }  // namespace streamcopy::detail

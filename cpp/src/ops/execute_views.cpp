@@ -1,13 +1,12 @@
 #include "driver/copies.hpp"
-#include "kernels/launch.hpp"
 #include "layout/boxes.hpp"
 #include "ops/execute.hpp"
+#include "ops/view_kernels.hpp"
 #include "staging/host_copy.hpp"
 #include "staging/pipeline.hpp"
 #include "support/waiting.hpp"
 
 #include <cstring>
-#include <ranges>
 
 namespace streamcopy::detail {
 namespace {
@@ -48,36 +47,45 @@ void queue_boxes(const execution& with, const layout& what, const memory_facts& 
   });
 }
 
-void queue_kernel(const layout& what, const memory_facts& dst, const memory_facts& src,
-                  const stream_scope& stream) {
-  kernels::strided_arguments arguments{};
-  arguments.dst = address_of(what.dst) + dst.device_offset;
-  arguments.src = address_of(what.src) + src.device_offset;
-  kernels::u64 bits = arguments.dst | arguments.src | what.run_bytes | 16U;
-  for (const auto& each : what.axes)
-    bits |= static_cast<kernels::u64>(each.dst_stride | each.src_stride);
-  const auto unit = static_cast<unsigned>(bits & (0 - bits));
-  const auto add = [&](const axis& along) {
-    arguments.extent[arguments.axes] = along.extent;
-    arguments.dst_stride[arguments.axes] = along.dst_stride;
-    arguments.src_stride[arguments.axes++] = along.src_stride;
-  };
-  if (what.run_bytes > unit) add({what.run_bytes / unit, unit, unit});
-  std::ranges::for_each(std::views::reverse(what.axes), add);
-  arguments.unit_bytes = unit;
-  arguments.units = what.nbytes() / unit;
-  const traffic kind = on_host(dst.kind) || on_host(src.kind) ? traffic::link : traffic::device;
-  launch(arguments, blocks_for(arguments.units, kind, stream), stream);
+/// Crosses the link with plain copies of the host's ranges, and rearranges on the device.
+void bounce(const execution& with, layout what, const memory_facts& dst, const memory_facts& src) {
+  const side host = on_host(src.kind) ? side::src : side::dst;
+  const memory_facts scratch = own_device_memory(with.facts.device);
+  what.arrange(host);
+  // As large as fits. It is found by trying, since gaps and repeats make a range larger or smaller.
+  std::size_t part_bytes = what.nbytes();
+  while (partition{what, part_bytes}.part(0).bounds(host).nbytes + 16 > with.scratch.size()) {
+    part_bytes = divide_up(part_bytes, 2);
+  }
+  const partition parts{what, part_bytes};
+  interrupt_poll interrupt;
+  for (std::size_t i = 0; i < parts.count(); ++i, interrupt()) {
+    layout part = parts.part(i);
+    const byte_range range = part.bounds(host);
+    auto* begin = reinterpret_cast<std::byte*>(range.begin);
+    std::byte* window = with.scratch.data() + (range.begin % 16);
+    if (host == side::src) {
+      queue_range(with, {window, begin, range.nbytes}, scratch, src);
+      part.src = window;
+      launch_view(std::move(part), dst, scratch, with.stream());
+    } else {
+      part.dst = window;
+      launch_view(std::move(part), scratch, src, with.stream());
+      queue_range(with, {begin, window, range.nbytes}, dst, scratch);
+    }
+  }
 }
 
 /// A staged chunk may be contiguous, or in a block that the kernel cannot read, whatever was
 /// planned.
 void queue_direct(const execution& with, const layout& what, const memory_facts& dst,
-                  const memory_facts& src, api chosen) {
+                  const memory_facts& src, const view_step& step) {
   if (what.contiguous()) {
     queue_range(with, {what.dst, what.src, what.run_bytes}, dst, src);
-  } else if (chosen == api::kernel && kernel_serves(what, dst, src, with.facts.device)) {
-    queue_kernel(what, dst, src, with.stream());
+  } else if (step.scratch_bytes > 0) {
+    bounce(with, what, dst, src);
+  } else if (step.summary.api == api::kernel && kernel_serves(what, dst, src, with.facts.device)) {
+    launch_view(what, dst, src, with.stream());
   } else {
     queue_boxes(with, what, dst, src);
   }
@@ -102,8 +110,7 @@ class staged_view final : public staged_work {
   void queue_device_side(std::size_t chunk, const staging_block& block) const override {
     const bool up = step_.staged_side() == side::src;
     queue_direct(with_, chunks_.part(chunk).packed(step_.staged_side(), block.data.get()),
-                 up ? step_.job.dst : block.facts(), up ? block.facts() : step_.job.src,
-                 step_.summary.api);
+                 up ? step_.job.dst : block.facts(), up ? block.facts() : step_.job.src, step_);
   }
 
  private:
@@ -125,7 +132,9 @@ void queue_single_call(const execution& with, const view_step& step) {
 void copy_on_host(const layout& what) {
   interrupt_poll interrupt;
   const partition parts{what, 16 * mib};
+  const helpers crew{what.nbytes()};
   for (std::size_t i = 0; i < parts.count(); ++i, interrupt()) {
+    crew.rouse();
     start_host_copy(parts.part(i), for_host_copy(what.nbytes())).join();
   }
 }
@@ -140,7 +149,7 @@ void execute(const execution& with, const view_step& step) {
     return;
   }
   switch (step.chosen) {
-    case path::direct: queue_direct(with, job.what, job.dst, job.src, step.summary.api); break;
+    case path::direct: queue_direct(with, job.what, job.dst, job.src, step); break;
     case path::upload: run_upload(with.call, staged_view{with, step}, with.staging()); break;
     case path::download: run_download(with.call, staged_view{with, step}, with.staging()); break;
     case path::host: copy_on_host(job.what); break;

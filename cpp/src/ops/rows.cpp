@@ -86,6 +86,29 @@ struct rows_call {
     return done;
   }
 
+  [[nodiscard]] transfer run_as_rows(const indexed_rows& job) const {
+    request asked{terms_of(options), facts};
+    asked.indexed = job;
+    asked.total_bytes = job.count * row_bytes;
+    return run(asked);
+  }
+
+  [[nodiscard]] transfer run_with_host_indices() {
+    indexed_rows job{dst.for_kernel(), src.for_kernel(), dst.selected(), options.parts};
+    const auto choose = [&] { return path_as_rows(job, row_bytes, terms_of(options), facts); };
+    auto chosen = choose();
+    const load_when urgency =
+        options.kernel == kernel_use::always ? load_when::needed : load_when::idle;
+    if (chosen && options.explain_only == nullptr && !facts.kernels.loaded &&
+        facts.kernels.why_not(urgency) == nullptr) {
+      facts.kernels = load_kernels(stream, kernel_set::copy);
+      chosen = choose();
+    }
+    if (!chosen) return run_as_pieces();
+    job.chosen = *chosen;
+    return run_as_rows(job);
+  }
+
   [[nodiscard]] transfer run_with_device_index() {
     const bool explains = options.explain_only != nullptr;
     const indexed_rows job{dst.for_kernel(), src.for_kernel(), dst.selected(), options.parts};
@@ -93,12 +116,7 @@ struct rows_call {
     // Here, since the request itself depends on whether loading works.
     if (!explains && !facts.kernels.loaded && by_kernel())
       facts.kernels = load_kernels(stream, kernel_set::copy);
-    if (by_kernel()) {
-      request asked{terms_of(options), facts};
-      asked.indexed = job;
-      asked.total_bytes = job.count * row_bytes;
-      return run(asked);
-    }
+    if (by_kernel()) return run_as_rows(job);
     if (options.kernel == kernel_use::always) require_kernels(facts.kernels);
     stream.refuse_capture("without the kernel, reading a device index waits for the stream, which");
     for (row_operand* each : {&dst, &src}) {
@@ -143,7 +161,7 @@ transfer copy_rows(const rows& dst_rows, const rows& src_rows, std::size_t row_b
   if (row_bytes == 0) return current.run_as_pieces();
   if (dst.device_index || src.device_index) return current.run_with_device_index();
   refuse_dependence(dst, src, row_bytes);
-  return current.run_as_pieces();
+  return current.run_with_host_indices();
 }
 
 }  // namespace streamcopy

@@ -11,6 +11,9 @@
 // facts go in, and a plan comes out.
 namespace streamcopy::detail {
 
+/// The most device memory through which a call rearranges data at a time.
+inline constexpr std::size_t window_bytes = 64 * mib;
+
 struct kernel_limits {
   std::size_t least_pieces{};
   std::size_t most_mean_bytes{};
@@ -28,6 +31,7 @@ struct call_facts {
   kernel_limits upload{};
   kernel_limits download{};
   kernel_limits on_device{};
+  bool has_scratch{true};
 
   [[nodiscard]] constexpr route route_for(std::size_t nbytes) const noexcept {
     return choose_route(nbytes, stream, rules);

@@ -65,4 +65,26 @@ plan plan_pieces(const batch_shape& batch, kernel_use wish, const call_facts& fa
   return found;
 }
 
+std::optional<byte_range> range_to_bounce(const direct_batch& batch, const call_facts& facts) {
+  const batch_shape shape = batch.shape();
+  // A graph would keep the scratch memory for good.
+  if (shape.from_host == shape.to_host || shape.total_bytes < 4 * mib || !facts.has_scratch ||
+      facts.stream.capturing) {
+    return {};
+  }
+  const bool up = shape.from_host;
+  const memory_facts* host = up ? batch.pieces().front().src : batch.pieces().front().dst;
+  std::uintptr_t begin = UINTPTR_MAX;
+  std::uintptr_t end = 0;
+  for (const auto& [what, dst, src] : batch.pieces()) {
+    if ((up ? src : dst) != host) return {};
+    begin = std::min(begin, address_of(up ? what.src : what.dst));
+    end = std::max(end, address_of(up ? what.src : what.dst) + what.nbytes);
+  }
+  // A download may write no gap, and an upload should read few.
+  const bool dense = up ? end - begin <= shape.total_bytes + (shape.total_bytes / 16)
+                        : end - begin == shape.total_bytes;
+  return dense ? std::optional{byte_range{begin, end - begin}} : std::nullopt;
+}
+
 }  // namespace streamcopy::detail

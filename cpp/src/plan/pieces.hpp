@@ -1,5 +1,6 @@
 #pragma once
 
+#include "layout/layout.hpp"
 #include "plan/facts.hpp"
 #include "support/memory_facts.hpp"
 #include "support/reserve.hpp"
@@ -7,6 +8,7 @@
 #include <streamcopy/batch.hpp>
 
 #include <bit>
+#include <optional>
 #include <vector>
 
 namespace streamcopy::detail {
@@ -85,6 +87,10 @@ class direct_batch {
 
 /// The route that some pieces take: the kernel, the batch call, or a loop. None if there are none.
 [[nodiscard]] plan plan_pieces(const batch_shape& batch, kernel_use wish, const call_facts& facts);
+
+/// The host range, if pieces that take the kernel had better cross the link as that one range.
+[[nodiscard]] std::optional<byte_range> range_to_bounce(const direct_batch& batch,
+                                                        const call_facts& facts);
 
 /// The most bytes for one warp, so that a few large pieces still occupy many warps.
 [[nodiscard]] constexpr std::size_t segment_bytes(std::size_t total_bytes) noexcept {

@@ -7,7 +7,7 @@
 
 namespace streamcopy::detail {
 
-/// Rows whose index is on the device, for the kernel to look up.
+/// Rows that are looked up as they are copied, by the kernel or while staging.
 struct indexed_rows {
   struct operand {
     rows given;
@@ -20,7 +20,12 @@ struct indexed_rows {
   operand src;
   std::size_t count;
   std::span<const row_part> parts;
+  path chosen{path::direct};
 };
+
+[[nodiscard]] inline bool is_one_range(const indexed_rows::operand& side, std::size_t row_bytes) {
+  return side.numbers.empty() && side.given.pitch_bytes == static_cast<std::ptrdiff_t>(row_bytes);
+}
 
 /// All that one call is to copy, in no fixed order: views, pieces sorted by path, and rows.
 class request : immovable {

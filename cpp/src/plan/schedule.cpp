@@ -3,9 +3,23 @@
 namespace streamcopy::detail {
 namespace {
 
+plan summarise(const indexed_rows& job, const call_facts& facts) {
+  if (job.dst.device_index || job.src.device_index) {
+    return {.api = api::kernel, .reason = "the index is on the device"};
+  }
+  plan found{.api = api::kernel, .reason = "one launch moves many rows"};
+  const std::size_t row_bytes = job.parts.front().nbytes;
+  if (job.chosen != path::direct &&
+      is_one_range(job.chosen == path::upload ? job.dst : job.src, row_bytes)) {
+    found = describe(facts.route_for(facts.chunk_bytes_for(job.count * row_bytes)), facts);
+  }
+  found.staged = job.chosen != path::direct;
+  return found;
+}
+
 /// The route of the first driver call.
-plan summarise(const schedule& made, const request& asked) {
-  if (asked.indexed) return {.api = api::kernel, .reason = "the index is on the device"};
+plan summarise(const schedule& made, const request& asked, const call_facts& facts) {
+  if (asked.indexed) return summarise(*asked.indexed, facts);
   const packing& staged = made.uploads.chunks().empty() ? made.downloads : made.uploads;
   plan first = made.direct;
   const auto otherwise = [&](const plan& next) {
@@ -29,14 +43,22 @@ schedule make_schedule(const request& asked, const call_facts& facts) {
                 .downloads = {asked.downloads, path::download, padded, wish, facts}};
   for (const located_view& each : asked.views) {
     made.views.push_back(plan_view(each, read, wish, most_calls, facts));
+    made.scratch_bytes = std::max(made.scratch_bytes, made.views.back().scratch_bytes);
   }
+  if (made.direct.api == api::kernel) made.bounced = range_to_bounce(asked.direct, facts);
+  if (made.bounced) {
+    made.direct.reason =
+        "a kernel rearranges the pieces on the device, and one range crosses the link";
+    made.scratch_bytes =
+        std::max(made.scratch_bytes, std::min(made.bounced->nbytes, window_bytes) + 16);
+  }
+  made.summary = summarise(made, asked, facts);
   const auto is_kernel = [](const plan& route) { return route.api == api::kernel; };
   made.uses_kernel =
-      asked.indexed || is_kernel(made.direct) ||
+      is_kernel(made.summary) || is_kernel(made.direct) ||
       std::ranges::any_of(made.views, is_kernel, &view_step::summary) ||
       std::ranges::any_of(made.uploads.chunks(), is_kernel, &packing::chunk::route) ||
       std::ranges::any_of(made.downloads.chunks(), is_kernel, &packing::chunk::route);
-  made.summary = summarise(made, asked);
   return made;
 }
 
@@ -49,6 +71,33 @@ bool kernel_takes(const indexed_rows& job, const request::terms& asked,
   const bool snapshot = asked.read == read_mode::now && on_host(job.src.memory.kind);
   return asked.wish != kernel_use::never && !snapshot && reachable(job.dst) && reachable(job.src) &&
          facts.kernels.why_not(load_when::needed) == nullptr;
+}
+
+std::optional<path> path_as_rows(const indexed_rows& job, std::size_t row_bytes,
+                                 const request::terms& asked, const call_facts& facts) {
+  constexpr std::size_t many_rows = 512;
+  constexpr std::size_t widest_staged_bytes = 2 * kib;
+  if (job.count < many_rows || job.parts.size() > 1 || job.parts.front().nbytes != row_bytes ||
+      (job.dst.numbers.empty() && job.src.numbers.empty())) {
+    return {};
+  }
+  const auto here = [&](const indexed_rows::operand& each) {
+    return each.memory.kind == memory_kind::device && each.memory.device == facts.device;
+  };
+  const auto pageable = [](const indexed_rows::operand& each) {
+    return each.memory.kind == memory_kind::pageable && !each.memory.device_writes;
+  };
+  const bool up = pageable(job.src) && here(job.dst) && asked.read != read_mode::stream;
+  const bool down = pageable(job.dst) && here(job.src);
+  const bool staged = (up || down) && row_bytes <= widest_staged_bytes && !facts.stream.capturing;
+  if (!staged && !(here(job.dst) && here(job.src))) return {};
+  const batch_shape shape{job.count, job.count * row_bytes, row_bytes, true, up, down};
+  const bool served = staged && is_one_range(up ? job.dst : job.src, row_bytes)
+                          ? asked.wish != kernel_use::always
+                          : plan_pieces(shape, asked.wish, facts).api == api::kernel;
+  if (!served) return {};
+  if (!staged) return path::direct;
+  return up ? path::upload : path::download;
 }
 
 bool keeps_view_whole(const located_view& job, kernel_use wish, const call_facts& facts) noexcept {

@@ -25,6 +25,7 @@ struct view_step {
   /// Set if all of it is one driver call of the rule, from one block if it is staged.
   route single_call{route::none};
   std::size_t chunk_bytes{};
+  std::size_t scratch_bytes{};  ///< If not zero, the host side passes through device memory.
   plan summary{};
 
   [[nodiscard]] side staged_side() const noexcept {
@@ -32,8 +33,8 @@ struct view_step {
   }
 };
 
-/// The first that applies: the rule if it is contiguous, a few 2D or 3D copies, the kernel, many
-/// such copies. Throws if it would take more than `most_calls` of them.
+/// The first that applies: the rule if it is contiguous, the kernel if it is quicker, 2D or 3D
+/// copies. Throws if it would take more than `most_calls` of them.
 [[nodiscard]] view_step plan_view(located_view job, read_mode read, kernel_use wish,
                                   std::size_t most_calls, const call_facts& facts);
 

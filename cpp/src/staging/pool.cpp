@@ -1,15 +1,27 @@
 #include "staging/pool.hpp"
 
+#include "driver/devices.hpp"
 #include "memory/slab_pool.hpp"
 #include "support/config.hpp"
 #include "support/waiting.hpp"
 
+#include <streamcopy/device.hpp>
 #include <streamcopy/memory.hpp>
+
+#include <unistd.h>
+
+#include <array>
 
 namespace streamcopy::detail {
 namespace {
 
 std::atomic<std::size_t> claimed_bytes{0};  // Includes slabs that are being pinned.
+
+/// Only mapped memory can be asked for on a given node.
+bool has_several_nodes() {
+  static const bool more_than_one = ::access("/sys/devices/system/node/node1", F_OK) == 0;
+  return more_than_one || traits_of(current_device()).host_node > 0;
+}
 
 /// Pins within the budget, which is what bounds this cache.
 struct budgeted_source {
@@ -22,7 +34,8 @@ struct budgeted_source {
     };
     const std::size_t wanted = claimed_bytes += nbytes;
     const std::unique_ptr<std::atomic<std::size_t>, decltype(settle)> claim{&claimed_bytes, settle};
-    if (wanted <= configured(setting::staging_budget)) slab = allocate_host(nbytes);
+    if (wanted <= configured(setting::staging_budget))
+      slab = (has_several_nodes() ? map_host : allocate_host)(nbytes);
     return {slab.base, slab.nbytes, slab.mapped};
   }
 
@@ -32,22 +45,46 @@ struct budgeted_source {
   }
 };
 
-struct staging_cache final : cache {
-  slab_pool<budgeted_source> pool{staging_slab_bytes};
-  std::once_flag enlisted;
-
-  staging_block take(std::size_t nbytes) {
+/// A pool for each NUMA node that has a GPU. They share the budget.
+class staging_cache final : public cache {
+ public:
+  /// From the device's own node, or with `anywhere` from any.
+  staging_block take(std::size_t nbytes, int device, bool anywhere = false) {
     // The slabs exceed the budget only if it was lowered after they were pinned.
-    if (pool.slabs().taken_bytes() + nbytes > configured(setting::staging_budget)) return {};
-    return {pool.take(nbytes)};
+    if (total(&arena::taken_bytes) + nbytes > configured(setting::staging_budget)) return {};
+    auto block = pool_of(device).take(nbytes);
+    for (std::size_t i = 0; !block && anywhere && i < pools_.size(); ++i)
+      block = pools_[i].take(nbytes);
+    return {std::move(block)};
   }
 
-  staging_block grow(std::size_t nbytes) {
-    std::call_once(enlisted, [this] { enlist(); });
-    return {pool.grow(nbytes)};
+  /// The device must be current.
+  staging_block grow(std::size_t nbytes, int device) {
+    std::call_once(enlisted_, [this] { enlist(); });
+    return {pool_of(device).grow(nbytes)};
   }
 
-  void empty(freeing how) override { pool.shrink_to(0, how); }
+  void empty(freeing how) override {
+    for (auto& each : pools_) each.shrink_to(0, how);
+  }
+
+  std::size_t total(std::size_t (arena::*count)() const noexcept) {
+    std::size_t sum = 0;
+    for (auto& each : pools_) sum += (each.slabs().*count)();
+    return sum;
+  }
+
+  slab_pool<budgeted_source>& pool_of(int device) {
+    return pools_[static_cast<std::size_t>(traits_of(device).host_node) % pools_.size()];
+  }
+
+ private:
+  struct node_pool : slab_pool<budgeted_source> {
+    node_pool() : slab_pool{staging_slab_bytes} {}
+  };
+
+  std::array<node_pool, 8> pools_;
+  std::once_flag enlisted_;
 };
 
 staging_cache& staging() { return immortal<staging_cache>(); }
@@ -63,10 +100,12 @@ staging_block pageable_block(std::size_t nbytes) {
 
 staging_block try_acquire_staging(guard& call, std::size_t nbytes) {
   if (call.stream().capturing()) return {allocate_pinned(nbytes)};
-  if (auto block = staging().take(nbytes)) return block;
+  const int device = call.stream().device();
+  if (auto block = staging().take(nbytes, device)) return block;
   call.collect();  // Far cheaper than pinning.
-  if (auto block = staging().take(nbytes)) return block;
-  return staging().grow(nbytes);
+  if (auto block = staging().take(nbytes, device)) return block;
+  if (auto block = staging().grow(nbytes, device)) return block;
+  return staging().take(nbytes, device, true);
 }
 
 staging_block acquire_staging(guard& call, std::size_t nbytes, last_resort otherwise) {
@@ -75,7 +114,7 @@ staging_block acquire_staging(guard& call, std::size_t nbytes, last_resort other
   for (backoff waiting;; waiting.pause()) {
     const bool drained = own_work.done();
     collect_all();
-    if (auto block = staging().take(nbytes)) return block;
+    if (auto block = staging().take(nbytes, call.stream().device(), true)) return block;
     if (drained && waiting.waited() > std::chrono::microseconds{300}) {
       own_work.wait();  // Reports a stream that has failed.
       return otherwise == last_resort::pinned ? staging_block{allocate_pinned(nbytes)}
@@ -84,10 +123,13 @@ staging_block acquire_staging(guard& call, std::size_t nbytes, last_resort other
   }
 }
 
-void prepare_staging() {
-  if (staging_slabs().capacity_bytes() == 0) static_cast<void>(staging().grow(0));
+void prepare_staging(int device) {
+  if (staging().pool_of(device).slabs().capacity_bytes() > 0) return;
+  static_cast<void>(staging().grow(0, device));
 }
 
-const arena& staging_slabs() { return staging().pool.slabs(); }
+std::size_t staging_bytes() { return staging().total(&arena::capacity_bytes); }
+
+std::size_t staging_bytes_in_use() { return staging().total(&arena::taken_bytes); }
 
 }  // namespace streamcopy::detail

@@ -35,9 +35,10 @@ enum class last_resort : std::uint8_t {
 [[nodiscard]] staging_block acquire_staging(guard& call, std::size_t nbytes,
                                             last_resort otherwise = last_resort::pageable);
 
-/// Pins the first slab ahead of time.
-void prepare_staging();
+/// Pins the first slab for the current device ahead of time.
+void prepare_staging(int device);
 
-[[nodiscard]] const arena& staging_slabs();
+[[nodiscard]] std::size_t staging_bytes();
+[[nodiscard]] std::size_t staging_bytes_in_use();
 
 }  // namespace streamcopy::detail

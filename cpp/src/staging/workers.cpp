@@ -1,144 +1,170 @@
 #include "staging/workers.hpp"
 
-#include "support/basics.hpp"
+#include "staging/sleeper.hpp"
 #include "support/config.hpp"
 #include "support/waiting.hpp"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
-#include <condition_variable>
-#include <deque>
 #include <mutex>
 #include <system_error>
-#include <thread>
 
 namespace streamcopy::detail {
+
+using namespace std::chrono_literals;
 
 struct task_group::state {
   std::size_t count;
   std::function<void(std::size_t)> task;
   alignas(64) std::atomic<std::size_t> claimed{0};
   alignas(64) std::atomic<std::size_t> finished{0};
+  std::atomic<unsigned> awaited{0};
 
   [[nodiscard]] bool handed_out() const noexcept { return claimed.load() >= count; }
 
-  void work() noexcept {
-    for (std::size_t i = claimed++; i < count; i = claimed++) {
-      task(i);
-      ++finished;
-    }
+  bool run_one() noexcept {
+    const std::size_t i = claimed++;
+    if (i >= count) return false;
+    task(i);
+    if (++finished == count && awaited.exchange(0) != 0) wake_sleepers_on(awaited);
+    return true;
   }
 };
 
 namespace {
 
-/// Spins, but lets a thread that shares the CPU run.
+// Longer than the gap between a large call's chunks, and about what waking takes.
+constexpr auto linger = 100us;
+
 template <class Done>
-void spin_until(Done done) {
-  for (unsigned turns = 1; !done(); ++turns) {
-    if (turns % 256 == 0) std::this_thread::yield();
-    cpu_relax();
+bool spin_briefly(Done done) {
+  for (const auto end = clock::now() + linger; !done(); cpu_relax()) {
+    if (clock::now() > end) return false;
   }
+  return true;
 }
 
-/// For a few instructions that all workers reach at once, where a mutex would put them to sleep.
-class spin_lock {
+/// The groups with tasks left. It takes no lock to read, so a worker that loses its core holds up
+/// nobody.
+class task_board {
  public:
-  void lock() noexcept {
-    spin_until([&] { return !held_.load(std::memory_order_relaxed) && !held_.exchange(true); });
+  /// If it is full, the group's caller does all of it.
+  void add(const std::shared_ptr<task_group::state>& group) {
+    for (slot& each : slots_) {
+      if (each.open || each.readers != 0 || each.changing.exchange(true)) continue;
+      const bool free = !each.open && each.readers == 0;
+      if (free) {
+        each.group = group;
+        each.age = ++posts_;
+        each.open = true;
+        ++changes_;
+      }
+      each.changing = false;
+      if (free) return;
+    }
   }
-  void unlock() noexcept { held_.store(false, std::memory_order_release); }
+
+  /// Runs the rest of the oldest group. False if there is none.
+  bool work() noexcept {
+    slot* oldest = nullptr;
+    for (slot& each : slots_) {
+      if (each.open && (oldest == nullptr || each.age < oldest->age)) oldest = &each;
+    }
+    if (oldest == nullptr) return false;
+    ++oldest->readers;
+    if (oldest->open) {
+      while (oldest->group->run_one()) continue;
+      oldest->open = false;
+    }
+    --oldest->readers;
+    return true;
+  }
+
+  /// For a group that its caller has handed out, as no worker may come by to notice.
+  void close(const task_group::state* group) noexcept {
+    for (slot& each : slots_) {
+      if (!each.open) continue;
+      ++each.readers;
+      if (each.open && each.group.get() == group) each.open = false;
+      --each.readers;
+    }
+  }
+
+  [[nodiscard]] std::size_t changes() const noexcept { return changes_; }
 
  private:
-  std::atomic<bool> held_{false};
+  struct slot {
+    std::atomic<bool> open{};
+    std::atomic<bool> changing{};
+    std::atomic<unsigned> readers{};
+    std::atomic<std::size_t> age{};
+    std::shared_ptr<task_group::state> group;  // Replaced only while closed and unread.
+  };
+
+  std::array<slot, 64> slots_;
+  std::atomic<std::size_t> posts_{0};
+  alignas(64) std::atomic<std::size_t> changes_{0};
 };
 
 class crew {
  public:
-  void start() {
+  task_board board;
+  std::atomic<clock::time_point> last_call_end{};
+
+  /// Returns how many there are to use.
+  std::size_t start() {
     const std::size_t wanted = configured(setting::staging_threads) - 1;  // The caller works too.
-    if (wanted_.load() == wanted) return;
-    const std::scoped_lock lock{sleep_mutex_};
+    if (wanted_.exchange(wanted) == wanted) return std::min(wanted, started_.load());
+    const std::scoped_lock lock{starting_};
     try {
       for (; started_ < wanted; ++started_) {
         start_background_thread("sc-stage", [this, rank = started_.load()] { run(rank); });
       }
     } catch (const std::system_error&) {  // Out of threads: the caller does more of the work.
-      wanted_ = started_.load();
+      return started_;
     }
-    wanted_ = std::min(wanted, started_.load());
-    resized_.notify_all();
+    return wanted;
   }
 
-  void post(std::shared_ptr<task_group::state> group) {
-    start();
-    if (wanted_ == 0) return;
-    {
-      const std::scoped_lock lock{queue_lock_};
-      drop_handed_out();
-      queue_.push_back(std::move(group));
-    }
-    ++posts_;
-    if (sleepers_ == 0) return;
-    {
-      const std::scoped_lock lock{sleep_mutex_};
-    }
-    posted_.notify_all();
+  void wake(std::size_t count) noexcept {
+    for (std::size_t rank = 0; rank < count; ++rank) members_[rank].wake();
+  }
+
+  void unbar() noexcept {
+    for (std::size_t rank = 0; rank < started_; ++rank) members_[rank].unbar();
   }
 
   [[nodiscard]] std::size_t started() const noexcept { return started_; }
 
  private:
-  void drop_handed_out() {
-    while (!queue_.empty() && queue_.front()->handed_out()) queue_.pop_front();
-  }
-
-  std::shared_ptr<task_group::state> next() {
-    const std::scoped_lock lock{queue_lock_};
-    drop_handed_out();
-    return queue_.empty() ? nullptr : queue_.front();
-  }
-
   [[noreturn]] void run(std::size_t rank) {
+    members_[rank].enrol();
     for (;;) {
-      if (rank >= wanted_) {
-        std::unique_lock lock{sleep_mutex_};
-        resized_.wait(lock, [&] { return rank < wanted_; });
-      }
-      const std::size_t seen = posts_;
-      while (const auto group = next()) group->work();
-      // Waking takes longer than a task does, so stay up for the next chunk or the next call.
-      const auto bedtime = clock::now() + std::chrono::microseconds{200};
-      spin_until([&] { return posts_ != seen || clock::now() > bedtime; });
-      if (posts_ != seen) continue;
-      std::unique_lock lock{sleep_mutex_};
-      ++sleepers_;
-      posted_.wait(lock, [&] { return posts_ != seen; });
-      --sleepers_;
+      const std::size_t seen = board.changes();
+      const auto has_work = [&] { return rank < wanted_ && board.changes() != seen; };
+      while (rank < wanted_ && board.work()) continue;
+      if (!spin_briefly(has_work)) members_[rank].sleep(has_work);
     }
   }
 
-  spin_lock queue_lock_;
-  std::deque<std::shared_ptr<task_group::state>> queue_;
-  std::mutex sleep_mutex_;
-  std::condition_variable posted_;
-  std::condition_variable resized_;
-  std::atomic<std::size_t> posts_{0};
-  std::atomic<std::size_t> sleepers_{0};
+  std::array<sleeper, 256> members_;
+  std::mutex starting_;
   std::atomic<std::size_t> wanted_{0};
   std::atomic<std::size_t> started_{0};
 };
+
+crew& workers() { return immortal<crew>(); }
 
 }  // namespace
 
 task_group::task_group(std::size_t count, std::function<void(std::size_t)> task) {
   if (count == 1) task(0);
   if (count <= 1) return;
-  auto group = std::make_shared<state>();
-  group->count = count;
-  group->task = std::move(task);
-  immortal<crew>().post(group);
-  state_ = std::move(group);
+  state_ = std::make_shared<state>();
+  state_->count = count;
+  state_->task = std::move(task);
+  workers().board.add(state_);
 }
 
 task_group& task_group::operator=(task_group&& other) noexcept {
@@ -147,11 +173,41 @@ task_group& task_group::operator=(task_group&& other) noexcept {
   return *this;
 }
 
+bool task_group::handed_out() const noexcept { return !state_ || state_->handed_out(); }
+
+bool task_group::finished() const noexcept { return !state_ || state_->finished == state_->count; }
+
+bool task_group::help() noexcept { return !handed_out() && state_->run_one(); }
+
 void task_group::join() noexcept {
   if (!state_) return;
-  state_->work();
-  spin_until([&] { return state_->finished == state_->count; });
+  while (help()) continue;
+  workers().board.close(state_.get());
+  // A task cannot be taken back, as its worker could touch the caller's memory after the call. If
+  // that worker has lost its core, it can have this one.
+  if (!spin_briefly([this] { return finished(); })) {
+    workers().unbar();
+    for (state_->awaited = 1; !finished();) sleep_on(state_->awaited, 1);
+  }
+  state_->task = nullptr;
   state_.reset();
+}
+
+helpers::helpers(std::size_t call_bytes)
+    : count_{0}, could_use_some_{call_bytes > configured(setting::inline_size)} {
+  if (!could_use_some_) return;
+  // Waking takes as long as copying a MiB, which pays for a small call only if more follow.
+  const bool in_a_run = clock::now() - workers().last_call_end.load() < linger;
+  count_ = std::min((call_bytes - 1) / (in_a_run ? 32 * kib : mib), workers().start());
+  rouse();
+}
+
+helpers::~helpers() {
+  if (could_use_some_) workers().last_call_end = clock::now();
+}
+
+void helpers::rouse() const {
+  if (count_ > 0) workers().wake(count_);
 }
 
 std::size_t task_bytes(std::size_t nbytes) {
@@ -160,8 +216,8 @@ std::size_t task_bytes(std::size_t nbytes) {
   return std::clamp(round_up(share, 4 * kib), 32 * kib, 256 * kib);
 }
 
-void start_workers() { immortal<crew>().start(); }
+void start_workers() { workers().start(); }
 
-std::size_t workers_started() noexcept { return immortal<crew>().started(); }
+std::size_t workers_started() noexcept { return workers().started(); }
 
 }  // namespace streamcopy::detail

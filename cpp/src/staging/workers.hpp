@@ -1,12 +1,14 @@
 #pragma once
 
+#include "support/basics.hpp"
+
 #include <cstddef>
 #include <functional>
 #include <memory>
 
 namespace streamcopy::detail {
 
-/// Runs `task(0)` to `task(count - 1)` on the staging workers while the caller does something else.
+/// Runs `task(0)` to `task(count - 1)`, on the caller and on those workers that are awake.
 /// Tasks may not throw. Destroying or replacing a group joins it.
 class task_group {
  public:
@@ -18,11 +20,32 @@ class task_group {
   task_group& operator=(task_group&& other) noexcept;
   ~task_group() { join(); }
 
+  /// Whether every task has been begun, and whether every one has ended.
+  [[nodiscard]] bool handed_out() const noexcept;
+  [[nodiscard]] bool finished() const noexcept;
+
+  /// Runs one task, if any is left.
+  bool help() noexcept;
+
   /// Helps with the tasks that are left, and waits for the rest.
   void join() noexcept;
 
  private:
   std::shared_ptr<state> state_;
+};
+
+/// Wakes as many workers as a call repays. They go back to sleep by themselves.
+class helpers : immovable {
+ public:
+  explicit helpers(std::size_t call_bytes);
+  ~helpers();
+
+  /// Again, for a call that may have waited since.
+  void rouse() const;
+
+ private:
+  std::size_t count_;
+  bool could_use_some_;
 };
 
 /// How large a task should be when `nbytes` are shared out. All of it, if it is small.

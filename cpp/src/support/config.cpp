@@ -46,8 +46,11 @@ constexpr auto definitions = std::to_array<definition>({
     {"device_cache", unit::bytes, 256 * mib, 0, unbounded},
     {"add_route", unit::count, 0, 0, 4},
     {"use_bulk_reduce", unit::flag, 0, 0, 1},
+    {"upload_kernel_blocks", unit::count, 4, 1, 1024},
+    {"download_kernel_blocks", unit::count, 2, 1, 1024},
+    {"host_cache", unit::bytes, 512 * mib, 0, unbounded},
 });
-static_assert(definitions.size() == static_cast<std::size_t>(setting::use_bulk_reduce) + 1);
+static_assert(definitions.size() == static_cast<std::size_t>(setting::host_cache) + 1);
 
 const definition& define(setting which) { return definitions.at(static_cast<std::size_t>(which)); }
 

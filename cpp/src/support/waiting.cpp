@@ -33,10 +33,11 @@ void interrupt_poll::operator()() {
 
 void backoff::pause() {
   const auto so_far = waited();
-  if (so_far < 20us) {
-    cpu_relax();
-  } else if (so_far < 2ms) {
-    std::this_thread::yield();  // A sleep overshoots by 50 us or more, which is a whole chunk.
+  // A sleep overshoots by 50 us or more, which is a whole chunk. On a busy core a yield costs
+  // milliseconds, so it is only for a machine where what we wait for may need this core.
+  static const bool few_cores = std::thread::hardware_concurrency() < 4;
+  if (so_far < 2ms) {
+    few_cores&& so_far > 20us ? std::this_thread::yield() : cpu_relax();
   } else {
     interrupt_();
     std::this_thread::sleep_for(std::min<clock::duration>(so_far / 64, 1ms));

@@ -1,5 +1,6 @@
 #include "api/batches.hpp"
 #include "api/module.hpp"
+#include "interop/host_results.hpp"
 #include "interop/records.hpp"
 #include "interop/resources.hpp"
 #include "runtime/fast_calls.hpp"
@@ -90,7 +91,7 @@ py::object download(py::handle src, py::handle stream, Allocate allocate) {
 
 py::object to_host(py::handle src, py::handle stream) {
   return download(src, stream, [](const array_type& type) {
-    py::array made{type.dtype, type.shape};
+    py::array made = new_host_array(type);
     return std::pair{made, made.mutable_data()};
   });
 }

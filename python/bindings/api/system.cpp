@@ -114,7 +114,7 @@ void bind_system(py::module_& module) {
     const std::size_t pending = now.pending + releases_pending();
     return py::make_tuple(pending, now.staging_bytes, now.staging_in_use, now.pinned_bytes,
                           now.device_in_use, now.events, now.threads,
-                          without_gil(sc::device_reserved));
+                          without_gil(sc::device_reserved), sc::pageable_bytes());
   });
   module.def(
       "trim",

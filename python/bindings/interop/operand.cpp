@@ -16,6 +16,8 @@ operand::operand(py::handle given, label given_name)
   const py::handle way = traits.way_in();
   if (way.ptr() == Py_True) {
     read_array_interface(*this, traits);
+  } else if (PyCallable_Check(way.ptr()) != 0) {
+    read_range(*this, way);
   } else if (PyTuple_Check(way.ptr())) {
     read_attributes(*this, PyTuple_GET_ITEM(way.ptr(), 0), PyTuple_GET_ITEM(way.ptr(), 1));
   } else {

@@ -62,6 +62,14 @@ void read_array_interface(operand& into, const type_traits& traits) {
   }
 }
 
+void read_range(operand& into, py::handle address_and_size) {
+  const auto values = invoke(address_and_size, into.object);
+  const auto address = checked(PyNumber_Long(PyTuple_GET_ITEM(values.ptr(), 0)));
+  into.data = reinterpret_cast<void*>(to_unsigned(address, into.name));
+  into.type = to_array_type(PyTuple_GET_ITEM(values.ptr(), 1), {});
+  if (!single_device()) into.device = without_gil([&] { return sc::device_of_address(into.data); });
+}
+
 void read_attributes(operand& into, py::handle attributes, py::handle current_stream) {
   static const py::handle ptr = interned("ptr");
   const auto values = invoke(attributes, into.object);

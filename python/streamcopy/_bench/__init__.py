@@ -3,5 +3,6 @@
 from streamcopy._bench.headline import beside_plain_call, headline
 from streamcopy._bench.method import report
 from streamcopy._bench.peers import find_peers
+from streamcopy._bench.programs import in_a_program
 
-__all__ = ["beside_plain_call", "find_peers", "headline", "report"]
+__all__ = ["beside_plain_call", "find_peers", "headline", "in_a_program", "report"]

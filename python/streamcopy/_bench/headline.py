@@ -38,7 +38,7 @@ def _upload_limit(ours: Ours, data: NDArray[Any]) -> Trial:
     return bare_copy(ours, ours.array(np.zeros_like(data)), pinned_copy(data), data)
 
 
-def _to_device(ours: Ours, peers: Sequence[Library], nbytes: int) -> dict[str, Trial]:
+def to_device_trials(ours: Ours, peers: Sequence[Library], nbytes: int) -> dict[str, Trial]:
     data = random_bytes(nbytes)
     trials = {}
     for each in (ours, *peers):
@@ -57,7 +57,7 @@ def _pinned_upload(ours: Ours, peers: Sequence[Library], nbytes: int) -> dict[st
     return trials | {LIMIT: _upload_limit(ours, data)}
 
 
-def _download(ours: Ours, peers: Sequence[Library], nbytes: int) -> dict[str, Trial]:
+def download_trials(ours: Ours, peers: Sequence[Library], nbytes: int) -> dict[str, Trial]:
     data = random_bytes(nbytes)
     trials = {}
     for each in (ours, *peers):
@@ -77,13 +77,13 @@ def headline(peers: Sequence[Library]) -> list[Workload]:
 
     upload, download = "to_device, {} pageable", "download into {} pageable"
     return [
-        row(upload, _to_device, 4 * KIB, Target(BEST_PEER, 2)),
-        row("copy, {} pinned", _pinned_upload, 4 * KIB, Target(BEST_PEER, 1 / 1.25)),
-        row(upload, _to_device, MIB, Target(BEST_PEER, 1)),
-        row(upload, _to_device, 16 * MIB, Target(BEST_PEER, 1.25)),
-        row(upload, _to_device, 256 * MIB, Target(LIMIT, 0.8)),
-        row(download, _download, 16 * MIB, Target(BEST_PEER, 2.5)),
-        row(download, _download, 256 * MIB, Target(LIMIT, 0.75)),
+        row(upload, to_device_trials, 4 * KIB, Target(BEST_PEER, 2)),
+        row("copy, {} pinned", _pinned_upload, 4 * KIB, Target(BEST_PEER, 0.9)),
+        row(upload, to_device_trials, MIB, Target(BEST_PEER, 1)),
+        row(upload, to_device_trials, 16 * MIB, Target(BEST_PEER, 1.25)),
+        row(upload, to_device_trials, 256 * MIB, Target(LIMIT, 0.8)),
+        row(download, download_trials, 16 * MIB, Target(BEST_PEER, 2.5)),
+        row(download, download_trials, 256 * MIB, Target(LIMIT, 0.75)),
     ]
 
 

@@ -17,7 +17,8 @@ from streamcopy import _system
 OURS = "streamcopy"
 LIMIT = "limit"
 BEST_PEER = "best peer"
-FEWEST_ROUNDS, MOST_ROUNDS = 9, 41
+MISSED = "MISSED"
+FEWEST_ROUNDS, FIXED_ROUNDS, MOST_ROUNDS = 9, 15, 41
 
 
 def random_bytes(nbytes: int) -> NDArray[np.uint8]:
@@ -40,6 +41,13 @@ def _let_threads_settle() -> None:
         pass
 
 
+class Timing(NamedTuple):
+    """For one call. The CPU time is that of all the process's threads."""
+
+    seconds: float
+    cpu_seconds: float
+
+
 @dataclass(frozen=True)
 class Trial:
     """One contender's way of doing a workload."""
@@ -50,23 +58,31 @@ class Trial:
     """Takes what the last call returned, and gives the bytes that arrived."""
     expected: NDArray[Any]
     scope: Callable[[], AbstractContextManager[object]] = nullcontext
+    before: Callable[[], object] | None = None
+    """What the program does just before a round. The round then has no call to warm up."""
 
-    def run(self, calls: int) -> float:
-        """Seconds a call, back to back, with the stream drained at the end."""
+    def measure(self, calls: int) -> Timing:
+        """Calls back to back, with the stream drained at the end."""
         call = self.call
         with self.scope():
-            start = time.perf_counter()
+            if self.before:
+                self.before()
+            cpu_start, start = time.process_time(), time.perf_counter()
             for _ in range(calls):
                 call()
             self.drain()
-            return (time.perf_counter() - start) / calls
+            seconds = time.perf_counter() - start
+            return Timing(seconds / calls, (time.process_time() - cpu_start) / calls)
 
-    def take_turn(self, calls: int) -> float:
-        """`run`, clear of what the contender before it left in the cores and their caches."""
+    def run(self, calls: int) -> float:
+        return self.measure(calls).seconds
+
+    def take_turn(self, calls: int) -> Timing:
+        """`measure`, clear of what the contender before it left in the cores and their caches."""
         _let_threads_settle()
-        if calls > 1:
+        if calls > 1 and not self.before:
             self.run(1)
-        return self.run(calls)
+        return self.measure(calls)
 
     def prepare(self, round_seconds: float) -> tuple[int, float]:
         """Check the bytes and warm up. Returns a round's calls and its seconds."""
@@ -88,20 +104,22 @@ class Target(NamedTuple):
     baseline: str
     factor: float
     allowance_s: float = 0
+    of_cpu: bool = False
 
     def __str__(self) -> str:
         allowance = f" + {self.allowance_s * 1e6:.1f} us" if self.allowance_s else ""
-        return f"{self.factor:.3g}x {self.baseline}{allowance}"
+        return f"{self.factor:.3g}x {self.baseline}{allowance}{' in CPU time' * self.of_cpu}"
 
-    def verdict(self, seconds: Mapping[str, float]) -> str:
+    def verdict(self, timings: Mapping[str, Timing]) -> str:
+        seconds = {name: each[self.of_cpu] for name, each in timings.items()}
         peers = [value for name, value in seconds.items() if name not in (OURS, LIMIT)]
         baseline = (
             min(peers, default=0) if self.baseline == BEST_PEER else seconds.get(self.baseline)
         )
-        if not baseline or OURS not in seconds or _system.driver().simulated:
+        if not (baseline or self.allowance_s) or not seconds[OURS] or _system.driver().simulated:
             return "not judged"
-        reached = (baseline + self.allowance_s) / seconds[OURS]
-        return f"{'met' if reached >= self.factor else 'MISSED'}, {reached:.2f}x"
+        reached = ((baseline or 0) + self.allowance_s) / seconds[OURS]
+        return f"{'met' if reached >= self.factor else MISSED}, {reached:.2f}x"
 
 
 class Workload(NamedTuple):
@@ -110,6 +128,13 @@ class Workload(NamedTuple):
     trials: Callable[[], dict[str, Trial]]
     target: Target | None = None
     round_seconds: float = 0.01
+    calls: int | None = None
+    """In a round, in place of as many as fill it."""
+    setting: Callable[[], AbstractContextManager[object]] = nullcontext
+    """What goes on beside all the rounds."""
+
+
+Results = Iterable[tuple[Workload, Mapping[str, Timing]]]
 
 
 def plan_rounds(workload: Workload, trials: Mapping[str, Trial]) -> tuple[dict[str, int], int]:
@@ -117,24 +142,32 @@ def plan_rounds(workload: Workload, trials: Mapping[str, Trial]) -> tuple[dict[s
 
     A shared CPU changes speed many times a second, so many short rounds compare best.
     """
+    if workload.calls:
+        for trial in trials.values():
+            trial.prepare(0)
+        return dict.fromkeys(trials, workload.calls), FIXED_ROUNDS
     plans = {name: trial.prepare(workload.round_seconds) for name, trial in trials.items()}
     affordable = int(150 * workload.round_seconds / sum(seconds for _, seconds in plans.values()))
     rounds = min(max(affordable, FEWEST_ROUNDS), MOST_ROUNDS)
     return {name: calls for name, (calls, _) in plans.items()}, rounds
 
 
-def medians(turns: Sequence[Mapping[str, float]], names: Iterable[str]) -> dict[str, float]:
-    return {name: statistics.median(turn[name] for turn in turns) for name in names}
+def medians(turns: Sequence[Mapping[str, Timing]], names: Iterable[str]) -> dict[str, Timing]:
+    return {
+        name: Timing(*map(statistics.median, zip(*(turn[name] for turn in turns), strict=True)))
+        for name in names
+    }
 
 
-def measure(workload: Workload, rounds: int | None) -> dict[str, float]:
+def measure(workload: Workload, rounds: int | None) -> dict[str, Timing]:
     """Each contender's median, from rounds that take turns."""
     trials = workload.trials()
     calls, planned = plan_rounds(workload, trials)
-    turns = [
-        {name: trial.take_turn(calls[name]) for name, trial in trials.items()}
-        for _ in range(rounds or planned)
-    ]
+    with workload.setting():
+        turns = [
+            {name: trial.take_turn(calls[name]) for name, trial in trials.items()}
+            for _ in range(rounds or planned)
+        ]
     return medians(turns, trials)
 
 
@@ -142,17 +175,26 @@ def _format_time(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
-def table(results: Iterable[tuple[Workload, Mapping[str, float]]]) -> str:
+def table(results: Results, with_cpu: bool = False) -> str:
     results = list(results)
-    names = dict.fromkeys(name for _, seconds in results for name in seconds)
+    names = dict.fromkeys(name for _, timings in results for name in timings)
     rows = []
-    for workload, seconds in results:
-        row = {"work": workload.name}
-        row |= {name: _format_time(seconds[name]) if name in seconds else "" for name in names}
+    for workload, timings in results:
+        row = {"work": workload.name} | dict.fromkeys(names, "")
+        for name, (seconds, cpu_seconds) in timings.items():
+            row[name] = _format_time(seconds) + f" ({_format_time(cpu_seconds)})" * with_cpu
         if workload.target:
-            row |= {"target": str(workload.target), "result": workload.target.verdict(seconds)}
+            row |= {"target": str(workload.target), "result": workload.target.verdict(timings)}
         rows.append(row)
     return tabulate(rows, "keys", tablefmt="github", disable_numparse=True)
+
+
+def misses(results: Results) -> list[str]:
+    return [
+        f"{workload.name}: {verdict} against a target of {workload.target}"
+        for workload, timings in results
+        if workload.target and (verdict := workload.target.verdict(timings)).startswith(MISSED)
+    ]
 
 
 def report(workloads: Iterable[Workload], rounds: int | None = None) -> str:

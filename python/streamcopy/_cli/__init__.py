@@ -21,7 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     commands.add_parser("info", help="show the driver, devices, features and settings")
     commands.add_parser("demo", help="show the promises at work, on the simulator if need be")
-    bench = commands.add_parser("bench", help="time the headline copies beside RMM, CuPy, PyTorch")
+    bench = commands.add_parser("bench", help="time copies beside RMM, CuPy and PyTorch")
     tune = commands.add_parser("tune", help="find this GPU's thresholds")
     for command in (bench, tune):
         command.add_argument("--quick", action="store_true", help="fewer rounds, up to 16 MiB")

@@ -1,8 +1,10 @@
 """`streamcopy bench`."""
 
 import argparse
+import sys
 
 from streamcopy import _bench, _system
+from streamcopy._bench import method
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -10,8 +12,18 @@ def run(arguments: argparse.Namespace) -> None:
     peers, absent = _bench.find_peers()
     for name, reason in absent.items():
         print(f"{name} is left out: {reason}")
-    workloads = [
-        each for each in _bench.headline(peers) if not arguments.quick or each.nbytes <= 16 << 20
-    ]
-    print()
-    print(_bench.report(workloads, rounds=3 if arguments.quick else None))
+    missed = []
+    for title, workloads in (
+        ("Back to back, on quiet cores.", _bench.headline(peers)),
+        ("Inside a program.", _bench.in_a_program(peers)),
+    ):
+        results = [
+            (each, method.measure(each, 3 if arguments.quick else None))
+            for each in workloads
+            if not arguments.quick or each.nbytes <= 16 << 20
+        ]
+        print(f"\n{title} CPU time is in brackets.\n\n{method.table(results, with_cpu=True)}")
+        missed += method.misses(results)
+    if missed:
+        sys.stdout.flush()
+        sys.exit("\n".join(["\nMissed targets:", *missed]))

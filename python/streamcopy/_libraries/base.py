@@ -6,8 +6,9 @@ class Traits(NamedTuple):
     """How the bindings read one type. They take the fields by position."""
 
     way_in: object = True
-    """A capsule with DLPack's C functions, the two functions that `read_attributes` takes, True to
-    try the array interface, or False for `_operands.export`."""
+    """A capsule with DLPack's C functions, the two functions that `read_attributes` takes, one that
+    gives the address and size of plain bytes, True to try the array interface, or False
+    for `_operands.export`."""
     storage: Callable[[Any], object] | None = None
     """Gives what owns the memory, where the array can be pointed at other memory."""
     unwrap: Callable[[Any, str], object] | None = None

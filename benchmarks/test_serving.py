@@ -1,0 +1,87 @@
+"""Small copies from a server's tasks, threads and processes."""
+
+import asyncio
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import pytest
+
+import streamcopy as sc
+from streamcopy import _system
+from streamcopy._bench.headline import KIB, pinned_copy
+from streamcopy._bench.method import OURS, Target, Workload, random_bytes
+from streamcopy._bench.peers import Ours
+
+
+def test_await(race):
+    ours, data = Ours(), pinned_copy(random_bytes(4 * KIB))
+    device = ours.array(np.zeros_like(data))
+    upload = ours.upload(device, data)
+
+    async def awaiting():
+        await upload()
+
+    with asyncio.Runner() as runner:
+        trials = {
+            OURS: ours.trial(
+                lambda: runner.get_loop().run_until_complete(awaiting()), data, device
+            ),
+            "wait": ours.trial(lambda: upload().wait(), data, device),
+        }
+        race(Workload("await, 4 KiB", data.nbytes, lambda: trials, Target("nothing", 1, 250e-6)))
+
+
+def test_sixteen_threads(race):
+    ours, data, streams = Ours(), random_bytes(4 * KIB), [sc.Stream() for _ in range(16)]
+
+    def uploads(stream):
+        for _ in range(200):
+            result = sc.to_device(data, stream)
+        stream.synchronize()
+        return result
+
+    with ThreadPoolExecutor(16) as pool:
+        trials = {
+            name: ours.trial(partial(lambda mapped: [*mapped(uploads, streams)][-1], each), data)
+            for name, each in {OURS: pool.map, "one thread": map}.items()
+        }
+        name = "3,200 uploads of 4 KiB from 16 threads"
+        race(Workload(name, data.nbytes, lambda: trials, Target("one thread", 0.6)))
+
+
+PACED = """
+import sys
+from streamcopy._bench import peers, programs
+trials = programs.once_a_millisecond(peers.Ours())
+print([each.prepare(0) for each in trials.values()], flush=True)
+for name in sys.stdin:
+    seconds, cpu_seconds = trials[name.strip()].measure(500)
+    print(cpu_seconds / seconds, flush=True)
+"""
+
+
+def test_eight_processes(note):
+    if _system.driver().simulated:
+        pytest.skip("the simulator's own thread would count")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with ExitStack() as stack:
+        children = [
+            stack.enter_context(subprocess.Popen([sys.executable, "-c", PACED], **pipes))
+            for _ in range(8)
+        ]
+        assert all(each.stdout.readline() for each in children)
+
+        def cores(name):
+            for each in children:
+                print(name, file=each.stdin)
+            return sum(float(each.stdout.readline()) for each in children)
+
+        ours, driver = cores(OURS), cores("driver")
+    note(
+        f"8 processes that each upload 1 MiB a millisecond use {ours:.2f} cores, and with the "
+        f"driver {driver:.2f}: {'met' if ours <= 2 * driver else 'MISSED'}."
+    )

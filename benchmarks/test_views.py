@@ -1,0 +1,55 @@
+"""Transposed views."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import streamcopy as sc
+from contenders import peer
+from streamcopy._bench.headline import bare_copy, pinned_copy
+from streamcopy._bench.method import LIMIT, OURS, Target, Workload, random_bytes
+from streamcopy._bench.peers import Ours
+
+
+def upload_limit(data):
+    ours = Ours()
+    return bare_copy(ours, ours.array(~data), pinned_copy(data), data)
+
+
+@pytest.mark.parametrize("case", ["from pinned", "into a permuted view", "on the device"])
+def test_hwc_to_chw(case, race):
+    library, image = peer("PyTorch"), random_bytes(4096 * 4096 * 3).reshape(4096, 4096, 3)
+    torch = library.torch
+    source = (
+        library.array(image) if case == "on the device" else torch.from_numpy(image).pin_memory()
+    )
+
+    def trial(copy):
+        planes = library.array(np.zeros((3, 4096, 4096), np.uint8))
+        pair = planes, source.permute(2, 0, 1)
+        if case == "into a permuted view":
+            pair = planes.permute(1, 2, 0), source
+        return library.trial(partial(copy, *pair), image.transpose(2, 0, 1), planes)
+
+    trials = {
+        OURS: trial(sc.copy),
+        "PyTorch": trial(partial(torch.Tensor.copy_, non_blocking=True)),
+    }
+    target = Target("PyTorch", 1) if case == "on the device" else Target(LIMIT, 0.5)
+    trials[LIMIT] = upload_limit(image)
+    race(Workload(f"4096 x 4096 x 3 B to planes, {case}", image.nbytes, lambda: trials, target))
+
+
+def test_a_channels_last_batch(race):
+    library, ours = peer("PyTorch"), Ours()
+    values = np.random.default_rng().random((64, 224, 224, 3), np.float32)
+    batch = library.torch.from_numpy(values).pin_memory().permute(0, 3, 1, 2)
+    expected = values.transpose(0, 3, 1, 2)
+    trials = {
+        OURS: ours.trial(partial(sc.to_device, batch, ours.stream), expected),
+        "PyTorch": library.trial(partial(batch.to, "cuda", non_blocking=True), expected),
+        LIMIT: upload_limit(values.view(np.uint8)),
+    }
+    name = "to_device, 37 MiB pinned channels_last"
+    race(Workload(name, values.nbytes, lambda: trials, Target(LIMIT, 0.8)))

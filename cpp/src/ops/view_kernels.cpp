@@ -1,0 +1,63 @@
+#include "ops/view_kernels.hpp"
+
+#include "kernels/launch.hpp"
+
+#include <cstdlib>
+#include <ranges>
+
+namespace streamcopy::detail {
+namespace {
+
+/// Nothing unless the two sides are densest along different axes.
+std::optional<kernels::tiled_arguments> as_tiles(const kernels::strided_arguments& view) {
+  using kernels::tiled_arguments;
+  tiled_arguments tiled{view};
+  const std::span axes{tiled.axes, tiled.axis_count};
+  const auto densest = std::ranges::min_element(axes, {}, [](const kernels::view_axis& each) {
+    return static_cast<std::size_t>(std::abs(each.src_stride)) - 1;  // A broadcast comes last.
+  });
+  if (densest == axes.begin()) return {};
+  std::swap(axes[1], *densest);
+  const std::size_t room =
+      std::min(tiled_arguments::tile_bytes / view.unit_bytes, tiled_arguments::most_units);
+  const auto fit = [&](std::size_t axis, std::size_t most) {
+    tiled.tile[axis] = std::min<std::size_t>(axes[axis].extent, most < 32 ? most : most / 32 * 32);
+    tiled.tiles[axis] = divide_up(axes[axis].extent, tiled.tile[axis]);
+  };
+  fit(1, room >= 4096 ? 64 : 32);
+  fit(0, room / tiled.tile[1]);
+  fit(1, room / tiled.tile[0]);
+  if (std::size_t{tiled.tile[0]} * tiled.tile[1] < room / 8) return {};
+  tiled.points = view.points / axes[0].extent / axes[1].extent * tiled.tiles[0] * tiled.tiles[1];
+  return tiled;
+}
+
+}  // namespace
+
+void launch_view(layout what, const memory_facts& dst, const memory_facts& src,
+                 const stream_scope& stream) {
+  what.arrange(side::dst);
+  kernels::strided_arguments view{.origin = {address_of(what.dst) + dst.device_offset,
+                                             address_of(what.src) + src.device_offset}};
+  kernels::u64 bits = view.origin.dst | view.origin.src | what.run_bytes | 16U;
+  for (const auto& each : what.axes) {
+    bits |= static_cast<kernels::u64>(each.dst_stride | each.src_stride);
+  }
+  const auto unit = static_cast<unsigned>(bits & (0 - bits));
+  const auto add = [&](const axis& along) {
+    view.axes[view.axis_count++] = {along.extent, along.dst_stride, along.src_stride};
+  };
+  if (what.run_bytes > unit || what.contiguous()) add({what.run_bytes / unit, unit, unit});
+  std::ranges::for_each(std::views::reverse(what.axes), add);
+  view.unit_bytes = unit;
+  view.points = what.nbytes() / unit;
+  const traffic kind = traffic_between(on_host(dst.kind), on_host(src.kind));
+  const std::size_t a_warp = std::size_t{unit} * kernels::warp_size;
+  if (const auto tiled = as_tiles(view)) {
+    launch(*tiled, blocks_for(tiled->points * kernels::block_size, kind, stream, a_warp), stream);
+  } else {
+    launch(view, blocks_for(view.points, kind, stream, a_warp), stream);
+  }
+}
+
+}  // namespace streamcopy::detail

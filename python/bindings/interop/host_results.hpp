@@ -1,0 +1,10 @@
+#pragma once
+
+#include "interop/dtypes.hpp"
+
+namespace bindings {
+
+/// An ordinary NumPy array, not initialised. A large one reuses the memory of earlier ones.
+[[nodiscard]] py::array new_host_array(const array_type& type);
+
+}  // namespace bindings
