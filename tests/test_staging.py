@@ -186,7 +186,7 @@ def test_workers_sleep_when_idle_and_are_not_woken_for_a_lone_small_call():
             assert all("State:\\tS" in each for each in workers())
             return [each.partition("voluntary_ctxt")[2] for each in workers()]
         sc.warm_up()
-        small, large, before = random_bytes(MIB), random_bytes(8 * MIB), switches()
+        small, large, before = random_bytes(MIB // 4), random_bytes(8 * MIB), switches()
         for _ in range(10):
             sc.to_device(small)
             time.sleep(0.002)

@@ -46,14 +46,12 @@ void launch_few(const direct_batch& batch, const stream_scope& stream) {
 void launch_tables(const execution& with, const direct_batch& batch) {
   const batch_shape shape = batch.shape();
   const traffic kind = traffic_between(shape.to_host, shape.from_host);
-  std::uintptr_t skew = 0;
   const std::size_t segment = segment_bytes(shape.total_bytes);
-  std::size_t jobs_left = 0;
+  const bool cuts = batch.longest_bytes() > segment;
+  std::size_t jobs_left = cuts ? 0 : shape.count;
   long_loop loop;
-  for (const auto& each : batch.pieces()) {
-    loop.step();
-    skew |= address_of(each.what.dst) ^ address_of(each.what.src);
-    jobs_left += each.what.nbytes <= segment ? 1 : divide_up(each.what.nbytes, segment);
+  for (std::size_t i = 0; cuts && i < shape.count; ++i, loop.step()) {
+    jobs_left += divide_up(batch.pieces()[i].what.nbytes, segment);
   }
   interrupt_poll interrupt;
   auto next = batch.pieces().begin();
@@ -79,7 +77,7 @@ void launch_tables(const execution& with, const direct_batch& batch) {
     with.call.attach(std::move(table.data));
     launch(kernels::pieces_arguments{address_of(jobs), count},
            blocks_for(count * kernels::warp_size, kind, with.stream(),
-                      bytes_a_warp(shape.total_bytes / shape.count, skew)),
+                      bytes_a_warp(shape.total_bytes / shape.count, batch.skew())),
            with.stream());
     jobs_left -= count;
     if (jobs_left > 0) with.call.end_step();  // So that later tables can have this one's memory.

@@ -51,16 +51,19 @@ class direct_batch {
   /// Extends the last piece if this one follows it on both sides, within the same allocations.
   [[gnu::always_inline]] void add(const located_piece& next) {
     shape_.total_bytes += next.what.nbytes;
+    skew_ |= address_of(next.what.dst) ^ address_of(next.what.src);
     if (same_memory_as_last(next)) {
       piece& last = pieces_.back().what;
       if (address_of(last.dst) + last.nbytes == address_of(next.what.dst) &&
           address_of(last.src) + last.nbytes == address_of(next.what.src)) {
         last.nbytes += next.what.nbytes;
+        longest_bytes_ = std::max(longest_bytes_, last.nbytes);
         return;
       }
     } else {
       shape_.add_memory(*next.dst, *next.src, device_);
     }
+    longest_bytes_ = std::max(longest_bytes_, next.what.nbytes);
     // Inlined and field by field: a wide load of what was just stored in parts stalls the CPU.
     located_piece& added = pieces_.emplace_back();
     added.what.dst = next.what.dst;
@@ -71,6 +74,10 @@ class direct_batch {
   }
 
   [[nodiscard]] const std::vector<located_piece>& pieces() const noexcept { return pieces_; }
+
+  [[nodiscard]] std::size_t longest_bytes() const noexcept { return longest_bytes_; }
+  /// The bits in which some piece's two addresses differ.
+  [[nodiscard]] std::uintptr_t skew() const noexcept { return skew_; }
 
   [[nodiscard]] batch_shape shape() const noexcept {
     batch_shape whole = shape_;
@@ -83,6 +90,8 @@ class direct_batch {
   int device_;
   std::vector<located_piece> pieces_;
   batch_shape shape_;
+  std::size_t longest_bytes_{};
+  std::uintptr_t skew_{};
 };
 
 /// The route that some pieces take: the kernel, the batch call, or a loop. None if there are none.

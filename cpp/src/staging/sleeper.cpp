@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <climits>
-#include <cstdlib>
 
 namespace streamcopy::detail {
 
@@ -18,21 +17,7 @@ void wake_sleepers_on(std::atomic<unsigned>& word) noexcept {
   syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
 }
 
-void sleeper::enrol() noexcept {
-  thread_ = gettid();
-  // From Linux 6.12, a thread with a short time slice takes a busy core as soon as it wakes. Its
-  // share of the CPU stays the same.
-  struct {
-    std::uint32_t size, policy;
-    std::uint64_t flags;
-    std::int32_t nice;
-    std::uint32_t priority;
-    std::uint64_t runtime_ns, deadline_ns, period_ns;
-  } scheduling{};
-  if (syscall(SYS_sched_getattr, 0, &scheduling, sizeof scheduling, 0) != 0) return;
-  scheduling.runtime_ns = std::getenv("X_SLICE") ? std::atoi(std::getenv("X_SLICE")) : 500'000;
-  if (scheduling.policy == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &scheduling, 0);
-}
+void sleeper::enrol() noexcept { thread_ = gettid(); }
 
 void sleeper::wake() noexcept {
   if (asleep_ == 0) return;

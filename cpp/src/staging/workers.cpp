@@ -35,11 +35,12 @@ struct task_group::state {
 namespace {
 
 // Longer than the gap between a large call's chunks, and about what waking takes.
-constexpr auto linger = 100us;
+constexpr clock::duration long_spin = 100us;
+constexpr clock::duration short_spin = 20us;
 
 template <class Done>
-bool spin_briefly(Done done) {
-  for (const auto end = clock::now() + linger; !done(); cpu_relax()) {
+bool spin_for(clock::duration limit, Done done) {
+  for (const auto end = clock::now() + limit; !done(); cpu_relax()) {
     if (clock::now() > end) return false;
   }
   return true;
@@ -111,6 +112,7 @@ class crew {
  public:
   task_board board;
   std::atomic<clock::time_point> last_call_end{};
+  std::atomic<clock::duration> linger{short_spin};
 
   /// Returns how many there are to use.
   std::size_t start() {
@@ -144,7 +146,7 @@ class crew {
       const std::size_t seen = board.changes();
       const auto has_work = [&] { return rank < wanted_ && board.changes() != seen; };
       while (rank < wanted_ && board.work()) continue;
-      if (!spin_briefly(has_work)) members_[rank].sleep(has_work);
+      if (!spin_for(linger, has_work)) members_[rank].sleep(has_work);
     }
   }
 
@@ -185,7 +187,7 @@ void task_group::join() noexcept {
   workers().board.close(state_.get());
   // A task cannot be taken back, as its worker could touch the caller's memory after the call. If
   // that worker has lost its core, it can have this one.
-  if (!spin_briefly([this] { return finished(); })) {
+  if (!spin_for(long_spin, [this] { return finished(); })) {
     workers().unbar();
     for (state_->awaited = 1; !finished();) sleep_on(state_->awaited, 1);
   }
@@ -196,9 +198,15 @@ void task_group::join() noexcept {
 helpers::helpers(std::size_t call_bytes)
     : count_{0}, could_use_some_{call_bytes > configured(setting::inline_size)} {
   if (!could_use_some_) return;
-  // Waking takes as long as copying a MiB, which pays for a small call only if more follow.
-  const bool in_a_run = clock::now() - workers().last_call_end.load() < linger;
-  count_ = std::min((call_bytes - 1) / (in_a_run ? 32 * kib : mib), workers().start());
+  // A worker costs some 50 us of CPU time to wake, and may arrive as late. Each MiB repays one. A
+  // smaller share does if more calls follow at once, and is affordable if calls are rare.
+  const clock::duration gap = clock::now() - workers().last_call_end.load();
+  const bool in_a_run = gap < long_spin;
+  const std::size_t repaid = (call_bytes - 1) / (in_a_run ? 32 * kib : mib);
+  const std::size_t affordable =
+      std::min<std::size_t>((call_bytes - 1) / (256 * kib), gap / 1500us);
+  count_ = std::min(std::max(repaid, affordable), workers().start());
+  workers().linger = in_a_run || call_bytes > 4 * mib ? long_spin : short_spin;
   rouse();
 }
 

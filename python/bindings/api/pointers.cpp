@@ -36,11 +36,14 @@ class column {
           "; pass one for each");
   }
 
-  std::size_t operator[](std::size_t i) const {
-    const std::int64_t value = first_[i * step_];
-    if (value < 0)
-      raise(PyExc_ValueError, name_, '[', i, "] is ", value, "; it cannot be negative");
-    return static_cast<std::size_t>(value);
+  std::size_t operator[](std::size_t i) const noexcept {
+    return static_cast<std::size_t>(first_[i * step_]);
+  }
+
+  void refuse_negative() const {
+    const auto* found = std::find_if(first_, first_ + size(), [](auto each) { return each < 0; });
+    if (found == first_ + size()) return;
+    raise(PyExc_ValueError, name_, '[', found - first_, "] is ", *found, "; it cannot be negative");
   }
 
  private:
@@ -63,10 +66,18 @@ py::object copy_pointers(py::handle dst_ptrs, py::handle src_ptrs, py::handle si
   const std::size_t count = dsts.size();
   std::vector<sc::piece> pieces;
   pieces.reserve(count);
-  for (std::size_t i = 0; i < count; ++i) {
-    check_signals_at(i);
-    pieces.push_back(
-        {reinterpret_cast<void*>(dsts[i]), reinterpret_cast<void*>(srcs[i]), nbytes[i]});
+  std::size_t all_bits = 0;
+  while (pieces.size() < count) {
+    const std::size_t first = pieces.size();
+    if (first > 0 && PyErr_CheckSignals() != 0) throw python_error{};
+    pieces.resize(std::min(count, first + 16384));
+    for (std::size_t i = first; i < pieces.size(); ++i) {
+      all_bits |= dsts[i] | srcs[i] | nbytes[i];
+      pieces[i] = {reinterpret_cast<void*>(dsts[i]), reinterpret_cast<void*>(srcs[i]), nbytes[i]};
+    }
+  }
+  if (static_cast<std::int64_t>(all_bits) < 0) {
+    for (const column* each : {&dsts, &srcs, &nbytes}) each->refuse_negative();
   }
   const py::tuple kept = omitted(keep) ? py::tuple{} : to_kept(keep);
   for (const py::handle each : kept) current.offer(each);
