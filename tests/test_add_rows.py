@@ -302,6 +302,20 @@ def test_operands_may_be_dropped_or_reused_behind_a_stall(deterministic, stream)
     assert min(each.min() for each in reusers) == 255
 
 
+def test_after_warm_up_no_first_launch_waits_for_the_gpu():
+    script = """
+    sc.warm_up()
+    stream = sc.Stream()
+    dst, src = (sc.to_device(np.ones((64, 64), "f4"), stream) for _ in range(2))
+    with stall(stream, 5):
+        for route in range(1, 5):
+            sc.configure(add_route=route)
+            sc.add_rows(dst, src, dst_index=range(64))
+    print(sc.to_host(dst).min())
+    """
+    assert run_script(script) == "5.0"
+
+
 def test_adding_takes_its_turn_among_other_streams_calls(stream, other):
     dst, src = (sc.to_device(np.zeros((1, 4), "f4"), stream) for _ in range(2))
     with stall(stream):

@@ -13,6 +13,7 @@ struct function {
   operation (*prepare)(const void* arguments, const function& kernel, kernels::u64 threads);
   context* owner;
   int architecture;
+  bool first_launch_waits{};
 };
 
 /// These have no barrier and no atomic, so their threads run one after another, which is quicker.
@@ -64,6 +65,10 @@ CUresult ModuleLoadData(CUmodule* handle, const void* image) {
   std::erase_if(loaded->back(), [&](const function& each) {
     return std::strstr(ptx, (std::string{".entry "} + each.name + '(').c_str()) == nullptr;
   });
+  for (function& each : loaded->back()) {
+    const std::string_view rest{std::strstr(ptx, (std::string{".entry "} + each.name).c_str()) + 1};
+    each.first_launch_waits = rest.find("__assertfail") < rest.find(".entry ");
+  }
   *handle = reinterpret_cast<CUmodule>(&loaded->back());
   return CUDA_SUCCESS;
 }
@@ -80,9 +85,10 @@ CUresult LaunchKernel(CUfunction handle, unsigned blocks, unsigned, unsigned, un
                       unsigned, unsigned, unsigned, CUstream stream_handle, void** arguments,
                       void**) {
   stream& lane = find_stream(stream_handle);
-  const auto& kernel = *reinterpret_cast<const function*>(handle);
+  auto& kernel = *reinterpret_cast<function*>(handle);
   require(kernel.owner == lane.owner, CUDA_ERROR_INVALID_HANDLE);
   require(blocks > 0 && threads == kernels::block_size);
+  if (!lane.capturing && std::exchange(kernel.first_launch_waits, false)) drain_all();
   operation work = kernel.prepare(arguments[0], kernel, kernels::u64{blocks} * threads);
   work.takes_slot = true;
   enqueue(lane, std::move(work));

@@ -182,7 +182,7 @@ STREAMCOPY_DEVICE drawn_work draw_work(Gpu& gpu, const grouped_arguments& all) {
 
 template <class Gpu>
 STREAMCOPY_DEVICE void run(Gpu& gpu, const grouped_arguments& all, thread_place me) {
-  if (gpu.template load<unsigned>(all.state.grouped) == 0) return;
+  if (all.steps == 0 || gpu.template load<unsigned>(all.state.grouped) == 0) return;
   auto& drawn = gpu.template shared<drawn_work>();
   for (;;) {
     if (me.in_block() == 0) drawn = draw_work(gpu, all);

@@ -44,6 +44,20 @@ loaded_module load(kernel_set which, int device) {
   return load_module(traits_of(device).compute_major >= 9 ? add_sm_90_ptx : add_ptx, add_names);
 }
 
+/// The first launch of a kernel that can fail an assertion waits for the GPU, as loading does. So
+/// each is launched now with nothing to do.
+void rehearse_adding(const loaded_module& loaded, const stream_scope& stream) {
+  if (stream.capturing()) return;
+  const auto launch_idle = [&](kernel_id id, const auto& arguments) {
+    launch_function(loaded.functions[id.position], 1, kernels::block_size, &arguments, stream);
+  };
+  const kernels::atomic_arguments no_rows{.units = 1};
+  launch_idle(identify("add_scalars"), no_rows);
+  launch_idle(identify("add_vectors"), no_rows);
+  if (traits_of(stream.device()).compute_major >= 9) launch_idle(identify("add_in_bulk"), no_rows);
+  launch_idle(identify("add_grouped"), kernels::grouped_arguments{});
+}
+
 class module_table {
  public:
   const loaded_module* find(const stream_scope& stream, kernel_set which) {
@@ -86,7 +100,9 @@ kernel_state load_kernels(const stream_scope& stream, kernel_set which) {
   collect_all();
   const blocking_permit permit;
   if (!permit) return {.refusal = nullptr, .wait_pending = true};
-  return state_of(modules().add(stream, which, load(which, stream.device())));
+  const loaded_module loaded = load(which, stream.device());
+  if (which == kernel_set::add && loaded.refusal == nullptr) rehearse_adding(loaded, stream);
+  return state_of(modules().add(stream, which, loaded));
 }
 
 void require_kernels(const kernel_state& state) {
