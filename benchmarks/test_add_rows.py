@@ -84,9 +84,7 @@ def test_the_override(case, race):
     count = 16 if case == "small" else sc.torch._LEAST_ELEMENTS // 128
     dst, src, index = operands(torch, count, 128, count, "uniform", torch.float32)
     index = index[:, None].expand_as(src)
-    call = partial(
-        dst.scatter_add_, 0, index[:16].contiguous() if case == "no rows" else index, src
-    )
+    call = partial(dst.scatter_add_, 0, index.contiguous() if case == "no rows" else index, src)
     trials = {OURS: trial(torch, call, True, sc.torch.enabled), "aten": trial(torch, call, True)}
     target = Target("aten", 1, 0 if case == "taken" else 5e-6)
     name = f"overridden scatter_add_, {case} (PyTorch {torch.__version__})"

@@ -32,7 +32,7 @@ def test_await(race):
             ),
             "wait": ours.trial(lambda: upload().wait(), data, device),
         }
-        race(Workload("await, 4 KiB", data.nbytes, lambda: trials, Target("nothing", 1, 250e-6)))
+        race(Workload("await, 4 KiB", data.nbytes, lambda: trials, Target("no time", 1, 250e-6)))
 
 
 def test_sixteen_threads(race):

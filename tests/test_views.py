@@ -136,11 +136,11 @@ def test_a_device_layout_that_cannot_be_served_is_refused():
 
 @given(
     st.data(),
-    st.sampled_from([(70, 130, 3), (3, 97, 101), (2, 5000, 2), (9, 33, 5, 40)]),
+    st.sampled_from([(70, 130, 3), (3, 97, 101), (2, 5000, 2), (9, 33, 5, 40), (600, 7, 11)]),
     st.sampled_from(["u1", "u2", "u4", "u8", "S16", "S3"]),
     st.sampled_from([("device", "device"), ("device", "pinned"), ("pinned", "device")]),
 )
-@settings(max_examples=60)
+@settings(max_examples=120)
 def test_transpositions_of_many_tiles(data, shape, dtype, kinds):
     stream = sc.Stream()
     sides = []

@@ -14,7 +14,7 @@ from streamcopy._types import CudaError
 __all__ = ["disable", "enable", "enabled"]
 
 _KEY = "CUDA"
-_LEAST_ELEMENTS = 1 << 20  # Below this, aten has finished before a kernel in Python has begun.
+_LEAST_ELEMENTS = 1 << 23  # Below this, aten has finished before a kernel in Python has begun.
 
 _lock = threading.RLock()
 _library: Any = None
@@ -27,7 +27,8 @@ def _kernel(name: str) -> Callable[..., Any]:
     operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
     aten = torch.library.get_kernel(operator, _KEY).call_boxed
     deterministic = torch._C._get_deterministic_algorithms
-    find = _aten_rows.of_scatter_add if "scatter" in name else _aten_rows.of_index_add
+    scatters = name.startswith("scatter")
+    find = _aten_rows.of_scatter_add if scatters else _aten_rows.of_index_add
     in_place = name.endswith("_")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -40,7 +41,7 @@ def _kernel(name: str) -> Callable[..., Any]:
             return None
 
     def kernel(keys: Any, self: Any, dim: int, index: Any, src: Any, **options: Any) -> Any:
-        if src.numel() >= _LEAST_ELEMENTS or deterministic():
+        if (index if scatters else src).numel() >= _LEAST_ELEMENTS or deterministic():
             result = ours(self, dim, index, src, **options)
             if result is not None:
                 return result

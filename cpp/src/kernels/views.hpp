@@ -42,15 +42,27 @@ struct strided_arguments {
   }
 };
 
+/// How a block covers a tile, with neighbouring threads along one of its two axes.
+struct tile_walk {
+  unsigned lanes;  // Threads along that axis,
+  unsigned lines;  // and such lines at once.
+  unsigned turns;  // Passes that it takes to reach the end of a line.
+};
+
 /// For a transposition: the destination is densest along the first axis, and the source along the
 /// second. A block takes a tile of the two, which turns round in shared memory. `points` counts
 /// them.
 struct tiled_arguments : strided_arguments {
   static constexpr unsigned tile_bytes = 16384;
-  static constexpr unsigned most_units = 4096;
+
+  /// The most passes over a tile.
+  static STREAMCOPY_DEVICE constexpr unsigned passes(unsigned unit_bytes) {
+    return tile_bytes / block_size / (unit_bytes < 4 ? 4 : unit_bytes);
+  }
 
   unsigned tile[2];
-  u64 tiles[2];
+  unsigned tiles[2];
+  tile_walk walks[2];
 };
 
 template <class Visit>
@@ -74,68 +86,76 @@ STREAMCOPY_DEVICE void run(Gpu& gpu, const strided_arguments& arguments, thread_
   }
 }
 
-/// Splits a small number by another without dividing.
-class splitter {
- public:
-  STREAMCOPY_DEVICE explicit splitter(unsigned by) : by_{by}, reciprocal_{(~0U / by) + u64{1}} {}
-
-  [[nodiscard]] STREAMCOPY_DEVICE unsigned quotient(unsigned value) const {
-    return static_cast<unsigned>((value * reciprocal_) >> 32);
-  }
-  [[nodiscard]] STREAMCOPY_DEVICE unsigned remainder(unsigned value) const {
-    return value - (quotient(value) * by_);
-  }
-
- private:
-  unsigned by_;
-  u64 reciprocal_;
-};
-
 struct tile_memory {
   quad bytes[tiled_arguments::tile_bytes * 3 / 2 / sizeof(quad)];  // With room for an odd pitch.
 };
 
+/// One axis of a tile, on one side.
+struct tile_edge {
+  unsigned extent;
+  unsigned cell_step;
+  i64 stride;
+};
+
+/// Calls `visit(pass, address, cell)` for each of a thread's units, with additions alone.
+template <unsigned Passes, class Visit>
+STREAMCOPY_DEVICE void walk_tile(const tile_walk& walk, unsigned thread, u64 corner,
+                                 const tile_edge& along, const tile_edge& across, Visit visit) {
+  const unsigned first = thread % walk.lanes;
+  unsigned line = thread / walk.lanes;
+  if (line >= walk.lines) return;
+  u64 line_start = corner + (first * along.stride) + (line * across.stride);
+  u64 address = line_start;
+  unsigned place = first;
+  STREAMCOPY_UNROLL
+  for (unsigned pass = 0, turn = 0; pass < Passes; ++pass) {
+    if (place < along.extent && line < across.extent) {
+      visit(pass, address, (place * along.cell_step) + (line * across.cell_step));
+    }
+    if (++turn < walk.turns) {
+      place += walk.lanes;
+      address += walk.lanes * along.stride;
+    } else {
+      turn = 0;
+      place = first;
+      line += walk.lines;
+      address = line_start += walk.lines * across.stride;
+    }
+  }
+}
+
 template <class Unit, class Gpu>
 STREAMCOPY_DEVICE void copy_tiles(Gpu& gpu, const tiled_arguments& arguments, thread_place me) {
-  constexpr unsigned fitting = tiled_arguments::tile_bytes / sizeof(Unit);
-  constexpr unsigned a_thread =
-      (fitting < tiled_arguments::most_units ? fitting : tiled_arguments::most_units) / block_size;
-  auto* turned = reinterpret_cast<Unit*>(gpu.template shared<tile_memory>().bytes);
+  constexpr unsigned passes = tiled_arguments::passes(sizeof(Unit));
+  auto* cells = reinterpret_cast<Unit*>(gpu.template shared<tile_memory>().bytes);
   const view_axis& down = arguments.axes[0];
   const view_axis& across = arguments.axes[1];
-  const splitter by_height{arguments.tile[0]};
-  const splitter by_width{arguments.tile[1]};
   const unsigned pitch = arguments.tile[1] | 1;  // Against bank conflicts.
-  for (u64 tile = me.block(); tile < arguments.points; tile += me.blocks()) {
-    const u64 top = tile % arguments.tiles[0] * arguments.tile[0];
-    const u64 rest = tile / arguments.tiles[0];
-    const u64 left = rest % arguments.tiles[1] * arguments.tile[1];
+  for (u64 next = me.block(); next < arguments.points; next += me.blocks()) {
+    const auto tile = static_cast<unsigned>(next);
+    const unsigned rest = tile / arguments.tiles[0];
+    const u64 top = u64{tile % arguments.tiles[0]} * arguments.tile[0];
+    const u64 left = u64{rest % arguments.tiles[1]} * arguments.tile[1];
     view_place corner = arguments.at(rest / arguments.tiles[1], 2);
     corner.advance(top, down);
     corner.advance(left, across);
     const auto height = static_cast<unsigned>(least<u64>(down.extent - top, arguments.tile[0]));
     const auto width = static_cast<unsigned>(least<u64>(across.extent - left, arguments.tile[1]));
-    const auto for_each_unit = [&](bool reading, auto visit) {
-      STREAMCOPY_UNROLL
-      for (unsigned k = 0; k < a_thread; ++k) {
-        const unsigned i = (k * block_size) + me.in_block();
-        const unsigned row = reading ? by_width.quotient(i) : by_height.remainder(i);
-        const unsigned column = reading ? by_width.remainder(i) : by_height.quotient(i);
-        view_place place = corner;
-        place.advance(row, down);
-        place.advance(column, across);
-        if (row < height && column < width) visit(k, place, turned[(row * pitch) + column]);
-      }
+    const auto walk_source = [&](auto visit) {
+      walk_tile<passes>(arguments.walks[1], me.in_block(), corner.src,
+                        {width, 1, across.src_stride}, {height, pitch, down.src_stride}, visit);
     };
-    Unit loaded[a_thread] = {};
-    for_each_unit(true, [&](unsigned k, view_place place, Unit&) {
-      loaded[k] = gpu.template load<Unit>(place.src);
+    Unit loaded[passes] = {};
+    walk_source([&](unsigned pass, u64 address, unsigned) {
+      loaded[pass] = gpu.template load<Unit>(address);
     });
     gpu.sync_block();
-    for_each_unit(true, [&](unsigned k, view_place, Unit& cell) { cell = loaded[k]; });
+    walk_source([&](unsigned pass, u64, unsigned cell) { cells[cell] = loaded[pass]; });
     gpu.sync_block();
-    for_each_unit(false,
-                  [&](unsigned, view_place place, Unit& cell) { gpu.store(place.dst, cell); });
+    walk_tile<passes>(
+        arguments.walks[0], me.in_block(), corner.dst, {height, pitch, down.dst_stride},
+        {width, 1, across.dst_stride},
+        [&](unsigned, u64 address, unsigned cell) { gpu.store(address, cells[cell]); });
   }
 }
 

@@ -18,17 +18,33 @@ std::optional<kernels::tiled_arguments> as_tiles(const kernels::strided_argument
   });
   if (densest == axes.begin()) return {};
   std::swap(axes[1], *densest);
-  const std::size_t room =
-      std::min(tiled_arguments::tile_bytes / view.unit_bytes, tiled_arguments::most_units);
-  const auto fit = [&](std::size_t axis, std::size_t most) {
-    tiled.tile[axis] = std::min<std::size_t>(axes[axis].extent, most < 32 ? most : most / 32 * 32);
-    tiled.tiles[axis] = divide_up(axes[axis].extent, tiled.tile[axis]);
+  const unsigned most_passes = tiled_arguments::passes(view.unit_bytes);
+  const unsigned room = most_passes * kernels::block_size;
+  const auto fit = [&](std::size_t axis, unsigned most) {
+    const unsigned step = most > kernels::block_size ? kernels::block_size : kernels::warp_size;
+    tiled.tile[axis] =
+        std::min<kernels::u64>(axes[axis].extent, most < step ? most : most / step * step);
+  };
+  const auto walks_in_time = [&](std::size_t axis) {
+    const unsigned lanes = std::min(tiled.tile[axis], kernels::block_size);
+    const auto& [_, lines, turns] =
+        tiled.walks[axis] = {lanes, kernels::block_size / lanes,
+                             static_cast<unsigned>(divide_up(tiled.tile[axis], lanes))};
+    return turns * divide_up(tiled.tile[1 - axis], lines) <= most_passes;
   };
   fit(1, room >= 4096 ? 64 : 32);
   fit(0, room / tiled.tile[1]);
   fit(1, room / tiled.tile[0]);
-  if (std::size_t{tiled.tile[0]} * tiled.tile[1] < room / 8) return {};
-  tiled.points = view.points / axes[0].extent / axes[1].extent * tiled.tiles[0] * tiled.tiles[1];
+  while (!walks_in_time(0) || !walks_in_time(1)) {  // Idle threads can cost a pass too many.
+    const std::size_t longer = tiled.tile[0] > tiled.tile[1] ? 0 : 1;
+    fit(longer, tiled.tile[longer] - 1);
+  }
+  const std::size_t down = divide_up(axes[0].extent, tiled.tile[0]);
+  const std::size_t across = divide_up(axes[1].extent, tiled.tile[1]);
+  tiled.points = view.points / axes[0].extent / axes[1].extent * down * across;
+  if (tiled.tile[0] * tiled.tile[1] < room / 8 || tiled.points > UINT32_MAX) return {};
+  tiled.tiles[0] = down;
+  tiled.tiles[1] = across;
   return tiled;
 }
 

@@ -18,7 +18,7 @@ OURS = "streamcopy"
 LIMIT = "limit"
 BEST_PEER = "best peer"
 MISSED = "MISSED"
-FEWEST_ROUNDS, FIXED_ROUNDS, MOST_ROUNDS = 5, 15, 41
+FEWEST_ROUNDS, FIXED_ROUNDS, MOST_ROUNDS = 5, 11, 21
 
 
 def random_bytes(nbytes: int) -> NDArray[np.uint8]:
