@@ -99,9 +99,7 @@ buffer buffer_state::part_of(buffer& whole, std::size_t offset, std::size_t nbyt
   buffer made;
   made.data_ = nbytes > 0 ? whole.data_ + offset : nullptr;
   made.nbytes_ = nbytes;
-  made.state_ =
-      std::make_shared<buffer_state>(whole.state_->memory_, nbytes, whole.state_->past.start());
-  made.state_->past.become_part_of(whole.state_->past);
+  made.state_ = std::make_shared<buffer_state>(whole.state_, nbytes);
   return made;
 }
 
@@ -125,7 +123,7 @@ view buffer::whole(bool read_only) const noexcept {
 }
 
 bool buffer::slow_to_drop() const noexcept {
-  return state_ && (state_->memory().leased || state_->past.involved());
+  return state_ && (state_->ends_lease() || state_->past.involved());
 }
 
 void buffer::hand_over(const consumer& to) const {

@@ -19,7 +19,9 @@ class buffer_state : immovable {
   };
 
   buffer_state(storage memory, std::size_t nbytes, history::origin start) noexcept
-      : past{std::move(start)}, memory_{std::move(memory)}, nbytes_{nbytes} {}
+      : past{std::move(start)}, own_memory_{std::move(memory)}, nbytes_{nbytes} {}
+  buffer_state(std::shared_ptr<buffer_state> whole, std::size_t nbytes)
+      : past{&whole->past}, whole_{std::move(whole)}, memory_{whole_->memory_}, nbytes_{nbytes} {}
   ~buffer_state();
 
   [[nodiscard]] static buffer allocate(const stream_scope& stream, std::size_t nbytes,
@@ -39,10 +41,17 @@ class buffer_state : immovable {
     return memory_.leased ? owner{memory_.leased} : owner{memory_.block};
   }
 
+  /// Whether its end would also end a lease.
+  [[nodiscard]] bool ends_lease() const noexcept {
+    return memory_.leased && whole_.use_count() <= 1;
+  }
+
   history past;
 
  private:
-  storage memory_;
+  std::shared_ptr<buffer_state> whole_;  // Set for a part.
+  storage own_memory_;
+  const storage& memory_{own_memory_};
   std::size_t nbytes_;
 };
 

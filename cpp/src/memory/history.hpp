@@ -42,12 +42,17 @@ class history : immovable {
     bool guessed{};
   };
 
-  explicit history(origin start) noexcept : origin_{std::move(start)} {}
+  explicit history(origin start) noexcept : own_origin_{std::move(start)} {}
+
+  /// For a part of a buffer that has only been filled, and that nobody else can see yet. The whole
+  /// must outlive it.
+  explicit history(const history* whole)
+      : origin_{whole->origin_}, captured_{whole->captured_}, involved_{!captured_.empty()} {}
 
   [[nodiscard]] const origin& start() const noexcept { return origin_; }
 
   /// Only before anyone else can see the buffer.
-  void set_filled(point end) noexcept { origin_.filled = std::move(end); }
+  void set_filled(point end) noexcept { own_origin_.filled = std::move(end); }
 
   void order(follower& waiter, access how, follow depth);
 
@@ -57,19 +62,11 @@ class history : immovable {
   void add(std::shared_ptr<const captured_point> end, access how);
   void add(taking next);
 
-  /// The whole holds the memory until it has been filled. Only before anyone else can see either.
-  void become_part_of(const history& whole) {
-    is_part_ = true;
-    if (whole.captured_.empty()) return;
-    captured_ = whole.captured_;
-    involved_ = true;
-  }
-
   /// Calls `visit` for each point that is not known to have passed. For the last owner.
   template <class Visit>
   void for_each_end(Visit visit) const {
-    const point& first = origin_.filled.on ? origin_.filled : origin_.allocated;
-    if (!is_part_ && first.pending()) visit(first);
+    const point& first = own_origin_.filled.on ? own_origin_.filled : own_origin_.allocated;
+    if (first.pending()) visit(first);
     for (const use& each : uses_) {
       if (each.end.pending()) visit(each.end);
     }
@@ -98,7 +95,8 @@ class history : immovable {
   }
   void order_after_takers(follower& waiter, follow depth);
 
-  origin origin_;
+  origin own_origin_{stream_ref::from_integer(0)};
+  const origin& origin_{own_origin_};
   std::mutex mutex_;
   std::vector<use> uses_;  // In program order.
   std::vector<captured_use> captured_;
@@ -107,7 +105,6 @@ class history : immovable {
   std::atomic<const lane*> only_user_{};
   std::atomic<bool> used_{};
   std::atomic<bool> involved_{};
-  bool is_part_{};
 };
 
 }  // namespace streamcopy::detail
