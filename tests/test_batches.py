@@ -106,6 +106,29 @@ def test_the_route_follows_count_size_and_wish(count, nbytes, use_kernel, legacy
     job.dst.check()
 
 
+@pytest.mark.parametrize("position", [64, 100, 127, 199])
+@pytest.mark.parametrize("odd_one", ["empty", "pageable", "long", "off the end"])
+def test_one_odd_piece_in_a_long_table_is_noticed(odd_one, position, stream):
+    job = Scatter(200, 8192, stream)
+    to, of, sizes = job.table[0], job.table[1], np.full(200, 1000)
+    job.dst.model[:, 1000:] = 0
+    if odd_one == "empty":
+        sizes[position] = job.dst.model[position] = 0
+    elif odd_one == "pageable":
+        other = job.dst.model[position, :1000] = random_bytes(1000, 5)
+        of[position] = other.ctypes.data
+    elif odd_one == "long":
+        sizes[position], job.dst.model[position] = 8192, job.src.model[199 - position]
+    else:
+        sizes[position] = 1 << 40
+        with pytest.raises(ValueError, match=rf"dst_ptrs\[{position}\] has {1 << 40} bytes"):
+            sc.copy_pointers(to, of, sizes, stream)
+        return
+    assert sc.explain_pointers(to, of, sizes, stream).staged == (odd_one == "pageable")
+    sc.copy_pointers(to, of, sizes, stream)
+    job.dst.check()
+
+
 def test_pageable_pieces_are_packed_and_do_not_wait(stream):
     job = Scatter(300, 5000, stream, "pageable")
     assert sc.explain_pointers(*job.table).staged

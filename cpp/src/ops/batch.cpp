@@ -158,16 +158,20 @@ transfer copy_pointers(std::span<const piece> pieces, stream_ref stream, batch_o
   memory_cache src_memory;
   const call_facts facts = gather_facts(scope, options.kernel);
   request asked{terms_of(options), facts, pieces.size()};
+  constexpr unsigned stretch = 64;
   long_loop loop;
-  for (std::size_t i = 0; i < pieces.size(); ++i) {
-    loop.step();
-    const piece& each = pieces[i];
-    if (each.nbytes == 0) continue;
-    const operand_name dst{"dst_ptrs", i};
-    const operand_name src{"src_ptrs", i};
-    asked.add({each, &dst_memory.inspect(address_of(each.dst), each.nbytes, dst),
-               &src_memory.inspect(address_of(each.src), each.nbytes, src)},
-              dst, src);
+  for (std::size_t i = 0; i < pieces.size(); loop.step(stretch)) {
+    const std::size_t end = std::min(i + stretch, pieces.size());
+    if (asked.add_alike(pieces.subspan(i, end - i))) i = end;
+    for (; i < end; ++i) {
+      const piece& each = pieces[i];
+      if (each.nbytes == 0) continue;
+      const operand_name dst{"dst_ptrs", i};
+      const operand_name src{"src_ptrs", i};
+      asked.add({each, &dst_memory.inspect(address_of(each.dst), each.nbytes, dst),
+                 &src_memory.inspect(address_of(each.src), each.nbytes, src)},
+                dst, src);
+    }
   }
   return run_batch(asked, facts, scope, options, {}, "streamcopy.copy_pointers");
 }

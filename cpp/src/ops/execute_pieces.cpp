@@ -27,25 +27,41 @@ void queue_copies(const execution& with, std::span<const located_piece> pieces) 
   }
 }
 
-kernels::job job_for(const located_piece& whole, std::size_t offset, std::size_t nbytes) noexcept {
-  return {address_of(whole.what.dst) + offset + whole.dst->device_offset,
-          address_of(whole.what.src) + offset + whole.src->device_offset, nbytes};
-}
+/// How far the pieces' host side has been moved, to lie in scratch memory. Zero for not at all.
+struct detour {
+  std::uintptr_t dst_shift{};
+  std::uintptr_t src_shift{};
 
-void launch_few(const direct_batch& batch, const stream_scope& stream) {
+  [[nodiscard]] traffic traffic_of(const batch_shape& shape) const noexcept {
+    return traffic_between(shape.to_host && dst_shift == 0, shape.from_host && src_shift == 0);
+  }
+
+  [[nodiscard]] located_piece for_driver(located_piece moved) const noexcept {
+    moved.what.dst = reinterpret_cast<void*>(address_of(moved.what.dst) + dst_shift);
+    moved.what.src = reinterpret_cast<void*>(address_of(moved.what.src) + src_shift);
+    return moved;
+  }
+
+  [[nodiscard]] kernels::job for_kernel(const located_piece& whole) const noexcept {
+    return {address_of(whole.what.dst) + (dst_shift != 0 ? dst_shift : whole.dst->device_offset),
+            address_of(whole.what.src) + (src_shift != 0 ? src_shift : whole.src->device_offset),
+            whole.what.nbytes};
+  }
+};
+
+void launch_few(const direct_batch& batch, detour via, const stream_scope& stream) {
   kernels::few_pieces_arguments arguments{};
   std::size_t segments = 0;
   for (const auto& each : batch.pieces()) {
-    arguments.pieces[arguments.count++] = job_for(each, 0, each.what.nbytes);
+    arguments.pieces[arguments.count++] = via.for_kernel(each);
     segments += divide_up(each.what.nbytes, kernels::few_pieces_arguments::segment_bytes);
   }
-  const traffic kind = traffic_between(batch.shape().to_host, batch.shape().from_host);
+  const traffic kind = via.traffic_of(batch.shape());
   launch(arguments, blocks_for(segments * kernels::warp_size, kind, stream), stream);
 }
 
-void launch_tables(const execution& with, const direct_batch& batch) {
+void launch_tables(const execution& with, const direct_batch& batch, detour via) {
   const batch_shape shape = batch.shape();
-  const traffic kind = traffic_between(shape.to_host, shape.from_host);
   const std::size_t segment = segment_bytes(shape.total_bytes);
   const bool cuts = batch.longest_bytes() > segment;
   std::size_t jobs_left = cuts ? 0 : shape.count;
@@ -61,22 +77,25 @@ void launch_tables(const execution& with, const direct_batch& batch) {
     staging_block table = acquire_staging(with.call, table_bytes, with.staging());
     if (!table.pinned) table = {try_allocate_pinned(table_bytes)};
     if (!table) {  // Nothing can be pinned. A piece that was begun is copied again, whole.
-      queue_copies(with, {next, batch.pieces().end()});
+      std::vector<located_piece> rest{next, batch.pieces().end()};
+      for (located_piece& each : rest) each = via.for_driver(each);
+      queue_copies(with, rest);
       return;
     }
-    auto* jobs = reinterpret_cast<kernels::job*>(table.data.get());
-    for (std::size_t i = 0; i < count; ++i) {
-      const std::size_t nbytes = std::min(segment, next->what.nbytes - offset);
-      jobs[i] = job_for(*next, offset, nbytes);
-      offset += nbytes;
-      if (offset == next->what.nbytes) {
-        offset = 0;
-        ++next;
+    const std::span jobs{reinterpret_cast<kernels::job*>(table.data.get()), count};
+    if (cuts) {
+      for (kernels::job& each : jobs) {
+        const auto [dst, src, nbytes] = via.for_kernel(*next);
+        each = {dst + offset, src + offset, std::min<std::size_t>(segment, nbytes - offset)};
+        offset = offset + segment < nbytes ? offset + segment : 0;
+        if (offset == 0) ++next;
       }
+    } else {
+      for (kernels::job& each : jobs) each = via.for_kernel(*next++);
     }
     with.call.attach(std::move(table.data));
-    launch(kernels::pieces_arguments{address_of(jobs), count},
-           blocks_for(count * kernels::warp_size, kind, with.stream(),
+    launch(kernels::pieces_arguments{address_of(jobs.data()), count},
+           blocks_for(count * kernels::warp_size, via.traffic_of(shape), with.stream(),
                       bytes_a_warp(shape.total_bytes / shape.count, batch.skew())),
            with.stream());
     jobs_left -= count;
@@ -84,11 +103,32 @@ void launch_tables(const execution& with, const direct_batch& batch) {
   }
 }
 
-/// Rearranges on the device, and crosses the link with one plain copy for each window of `range`.
-void bounce(const execution& with, const direct_batch& batch, byte_range range) {
+void launch_pieces(const execution& with, const direct_batch& batch, detour via = {}) {
+  if (batch.pieces().size() <= kernels::few_pieces_arguments::most) {
+    launch_few(batch, via, with.stream());
+  } else {
+    launch_tables(with, batch, via);
+  }
+}
+
+/// Rearranges on the device, and crosses the link with one plain copy of `window`.
+void bounce_window(const execution& with, const direct_batch& batch, byte_range window) {
   const bool up = batch.shape().from_host;
-  const memory_facts scratch = own_device_memory(with.facts.device);
-  std::byte* const window = with.scratch.data() + (range.begin % 16);
+  std::byte* const scratch = with.scratch.data() + (window.begin % 16);
+  auto* const host = reinterpret_cast<std::byte*>(window.begin);
+  const std::uintptr_t shift = address_of(scratch) - window.begin;
+  if (!up) launch_pieces(with, batch, {.dst_shift = shift});
+  submit({up ? scratch : host, up ? host : scratch, window.nbytes},
+         with.facts.route_for(window.nbytes), with.stream().handle());
+  if (up) launch_pieces(with, batch, {.src_shift = shift});
+}
+
+void bounce(const execution& with, const direct_batch& batch, byte_range range) {
+  if (range.nbytes <= window_bytes) {
+    bounce_window(with, batch, range);
+    return;
+  }
+  const bool up = batch.shape().from_host;
   std::vector<direct_batch> by_window(divide_up(range.nbytes, window_bytes),
                                       direct_batch{with.facts.device});
   for (direct_batch& each : by_window) each.reserve(batch.pieces().size() / by_window.size());
@@ -97,27 +137,20 @@ void bounce(const execution& with, const direct_batch& batch, byte_range range) 
     loop.step();
     const std::size_t first = address_of(up ? what.src : what.dst) - range.begin;
     for (std::size_t done = 0; done < what.nbytes;) {
-      const std::size_t offset = (first + done) % window_bytes;
-      const std::size_t nbytes = std::min(what.nbytes - done, window_bytes - offset);
+      const std::size_t nbytes =
+          std::min(what.nbytes - done, window_bytes - ((first + done) % window_bytes));
       by_window[(first + done) / window_bytes].add(
-          up ? located_piece{{static_cast<std::byte*>(what.dst) + done, window + offset, nbytes},
-                             dst,
-                             &scratch}
-             : located_piece{
-                   {window + offset, static_cast<const std::byte*>(what.src) + done, nbytes},
-                   &scratch,
-                   src});
+          {{static_cast<std::byte*>(what.dst) + done,
+            static_cast<const std::byte*>(what.src) + done, nbytes},
+           dst,
+           src});
       done += nbytes;
     }
   }
-  for (std::size_t i = 0; i < by_window.size(); ++i) {
+  for (std::size_t i = 0, at = 0; i < by_window.size(); ++i, at += window_bytes) {
     if (by_window[i].pieces().empty()) continue;
-    auto* host = reinterpret_cast<std::byte*>(range.begin + (i * window_bytes));
-    const std::size_t nbytes = std::min(window_bytes, range.nbytes - (i * window_bytes));
-    if (!up) execute(with, by_window[i], api::kernel);
-    submit({up ? window : host, up ? host : window, nbytes}, with.facts.route_for(nbytes),
-           with.stream().handle());
-    if (up) execute(with, by_window[i], api::kernel);
+    bounce_window(with, by_window[i],
+                  {range.begin + at, std::min(window_bytes, range.nbytes - at)});
   }
 }
 
@@ -155,10 +188,8 @@ void execute(const execution& with, const direct_batch& batch, api chosen,
     bounce(with, batch, *bounced);
   } else if (chosen != api::kernel) {
     queue_copies(with, batch.pieces());
-  } else if (batch.pieces().size() <= kernels::few_pieces_arguments::most) {
-    launch_few(batch, with.stream());
   } else {
-    launch_tables(with, batch);
+    launch_pieces(with, batch);
   }
 }
 

@@ -50,6 +50,44 @@ constexpr std::array routes{
 
 }  // namespace
 
+std::size_t direct_batch::add_alike(std::span<const piece> stretch) {
+  if (pieces_.empty()) return 0;
+  const auto [last, dst, src] = pieces_.back();
+  const std::uintptr_t dst_begin = dst->begin;
+  const std::uintptr_t src_begin = src->begin;
+  std::size_t dst_end = address_of(last.dst) - dst_begin + last.nbytes;
+  std::size_t src_end = address_of(last.src) - src_begin + last.nbytes;
+  const std::size_t dst_bytes = dst->end - dst_begin;
+  const std::size_t src_bytes = src->end - src_begin;
+  std::size_t total = 0;
+  std::size_t longest = 0;
+  std::uintptr_t skew = 0;
+  for (const auto& [to, from, nbytes] : stretch) {
+    const std::size_t dst_at = address_of(to) - dst_begin;
+    const std::size_t src_at = address_of(from) - src_begin;
+    if (dst_at == dst_end && src_at == src_end) return 0;
+    dst_end = dst_at + nbytes;
+    src_end = src_at + nbytes;
+    if (dst_end <= dst_at || src_end <= src_at || dst_end > dst_bytes || src_end > src_bytes) {
+      return 0;
+    }
+    total += nbytes;
+    longest = std::max(longest, nbytes);
+    skew |= address_of(to) ^ address_of(from);
+  }
+  pieces_.resize(pieces_.size() + stretch.size());
+  auto added = pieces_.end() - std::ssize(stretch);
+  for (const piece& each : stretch) {
+    added->what = each;
+    added->dst = dst;
+    added++->src = src;
+  }
+  shape_.total_bytes += total;
+  longest_bytes_ = std::max(longest_bytes_, longest);
+  skew_ |= skew;
+  return total;
+}
+
 plan plan_pieces(const batch_shape& batch, kernel_use wish, const call_facts& facts) {
   if (batch.count == 0) return describe(route::none, facts);
   plan found{.reason = wish == kernel_use::always ? "the kernel was asked for"

@@ -49,7 +49,7 @@ class direct_batch {
   }
 
   /// Extends the last piece if this one follows it on both sides, within the same allocations.
-  [[gnu::always_inline]] void add(const located_piece& next) {
+  [[gnu::always_inline, gnu::flatten]] void add(const located_piece& next) {
     shape_.total_bytes += next.what.nbytes;
     skew_ |= address_of(next.what.dst) ^ address_of(next.what.src);
     if (same_memory_as_last(next)) {
@@ -72,6 +72,10 @@ class direct_batch {
     added.dst = next.dst;
     added.src = next.src;
   }
+
+  /// A short cut for a stretch of a long table: all of it, if each piece lies in the allocations of
+  /// the last, and none is empty or could be merged. Returns the bytes added, or else zero.
+  std::size_t add_alike(std::span<const piece> stretch);
 
   [[nodiscard]] const std::vector<located_piece>& pieces() const noexcept { return pieces_; }
 

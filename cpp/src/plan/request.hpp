@@ -55,6 +55,13 @@ class request : immovable {
     }
   }
 
+  /// Whether `direct_batch::add_alike` took them.
+  bool add_alike(std::span<const piece> stretch) {
+    const std::size_t nbytes = direct.add_alike(stretch);
+    total_bytes += nbytes;
+    return nbytes > 0;
+  }
+
   void add(located_view next) {
     total_bytes += next.what.nbytes();
     views.push_back(std::move(next));

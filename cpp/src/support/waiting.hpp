@@ -27,8 +27,9 @@ class interrupt_poll {
 /// Keeps a loop over millions of cheap steps interruptible.
 class long_loop {
  public:
-  void step() {
-    if (++steps_ % 16384 == 0) interrupt_();
+  void step(unsigned count = 1) {
+    steps_ += count;
+    if (steps_ % 16384 < count) interrupt_();
   }
 
  private:
