@@ -39,6 +39,22 @@ def test_sixteen_threads_each_get_their_own_bytes(kind, stream):
         list(pool.map(work, range(16)))
 
 
+def test_threads_in_tight_loops_all_get_their_turns():
+    source, counts, streams = pageable_filled(64, 7), [0] * 6, [sc.Stream() for _ in range(6)]
+    deadline = time.monotonic() + 60
+
+    def work(rank):  # No thread stops before all have had their share.
+        while True:
+            device = sc.to_device(source, streams[rank])
+            counts[rank] += 1
+            if min(counts) >= 1000 or time.monotonic() > deadline:
+                return values_in(device)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(work, range(6))) == [{7}] * 6
+    assert min(counts) >= 1000
+
+
 @pytest.mark.parametrize("handle", [None, 0, 2])
 def test_a_thread_that_never_touched_cuda_can_copy(handle):
     assert on_thread(lambda: values_in(sc.to_device(pageable_filled(64, 7), handle))) == {7}

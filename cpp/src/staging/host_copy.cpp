@@ -13,8 +13,12 @@ void copy_items(std::byte* dst, const std::byte* src, axis along) noexcept {
   }
 }
 
-void copy_layout(const layout& what, cache_use how) noexcept {
-  const std::span<const axis> axes{what.axes};
+void copy_layout(layout what, cache_use how) noexcept {
+  const std::span axes{what.axes};
+  if (axes.size() > 1 && what.run_bytes <= 16) {  // An image's channels are too short a loop.
+    const auto inner = axes.last<2>();
+    if (inner[1].extent <= 4 && inner[0].extent >= 16) std::swap(inner[0], inner[1]);
+  }
   const auto by_items = [&](auto copy_row) {
     for_each_point(what, axes.first(axes.size() - 1),
                    [&](std::byte* dst, const std::byte* src) { copy_row(dst, src, axes.back()); });

@@ -2,6 +2,7 @@
 
 #include "api/transfers.hpp"
 #include "interop/operand.hpp"
+#include "runtime/turns.hpp"
 
 #include <memory_resource>
 
@@ -67,7 +68,12 @@ class call {
   sc::transfer run(const Work& work) {
     owner_ = held_.to_owner();
     const call_terms terms{stream().handle, owner_, after_, kept_, ordering_ == follow::producers};
-    const sc::transfer result = without_gil([&] { return work(terms); });
+    turn mine;
+    const sc::transfer result = without_gil([&] {
+      sc::transfer queued = work(terms);
+      mine.wait();
+      return queued;
+    });
     record(result);
     return result;
   }

@@ -1,0 +1,83 @@
+#include "runtime/turns.hpp"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+
+namespace bindings {
+namespace {
+
+using steady = std::chrono::steady_clock;
+
+constexpr std::chrono::microseconds tight_step{30};
+constexpr unsigned steps_in_a_loop = 4;
+constexpr std::chrono::microseconds longest_turn{500};
+
+// Guarded by the GIL. A lone thread reads no clock.
+pthread_t last_caller;
+unsigned crowded_calls_left = 0;
+
+thread_local steady::time_point resumed;
+thread_local unsigned tight_steps = 0;
+
+std::atomic<pthread_t> in_turn;
+std::atomic<steady::time_point> last_tight_step;
+std::atomic<unsigned> wanting_gil;
+
+/// First come, first served: a mutex would let the thread whose turn has just ended back in.
+struct waiter {
+  std::condition_variable woken;
+  waiter* behind{};
+};
+std::mutex line_mutex;
+waiter* line_front = nullptr;
+waiter* line_back = nullptr;
+
+void wait_in_line() noexcept {
+  waiter me;
+  std::unique_lock lock{line_mutex};
+  (line_front != nullptr ? line_back->behind : line_front) = &me;
+  line_back = &me;
+  me.woken.wait(lock, [&] { return line_front == &me; });
+  const steady::time_point end = steady::now() + longest_turn;
+  const auto taken = [] {
+    return wanting_gil > 0 || steady::now() < last_tight_step.load() + tight_step;
+  };
+  while (taken() && steady::now() < end) me.woken.wait_for(lock, tight_step);
+  in_turn = pthread_self();
+  last_tight_step = steady::now();
+  line_front = me.behind;
+  if (line_front != nullptr) line_front->woken.notify_one();
+}
+
+}  // namespace
+
+turn::turn() noexcept {
+  if (last_caller != pthread_self()) crowded_calls_left = 1024;
+  last_caller = pthread_self();
+  crowded_ = crowded_calls_left > 0;
+  if (crowded_) --crowded_calls_left;
+}
+
+turn::~turn() {
+  if (!wants_gil_) return;
+  --wanting_gil;
+  resumed = steady::now();
+}
+
+void turn::wait_in_crowd() noexcept {
+  const steady::time_point now = steady::now();
+  tight_steps = now - resumed < tight_step ? tight_steps + 1 : 0;
+  if (tight_steps >= steps_in_a_loop && (in_turn != pthread_self() || wanting_gil > 0)) {
+    wait_in_line();
+  } else if (tight_steps > 0) {
+    last_tight_step.store(now, std::memory_order_relaxed);
+  }
+  wants_gil_ = true;
+  ++wanting_gil;
+}
+
+}  // namespace bindings
