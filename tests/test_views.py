@@ -159,6 +159,24 @@ def test_transpositions_of_many_tiles(data, shape, dtype, kinds):
     dst.check()
 
 
+@pytest.mark.parametrize("to_planes", [True, False])
+@pytest.mark.parametrize("channels", [2, 3, 4, 5])
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4"])
+def test_pixels_become_planes_and_back(dtype, channels, to_planes, stream):
+    crops = [np.s_[:], np.s_[0], np.s_[::-1, 2:, 16:80], np.s_[:, :, 1:65], np.s_[:, :, :70]]
+    for crop in [*crops, np.s_[..., ::-1], np.s_[..., 1:]]:
+        pixels = Memory("device", filled((3, 40, 96, channels), dtype, 1), stream)
+        planes = Memory("device", filled((3, channels, 40, 96), dtype, 2), stream)
+        sides = [
+            (planes, lambda array, crop=crop: array.transpose(0, 2, 3, 1)[crop]),
+            (pixels, lambda array, crop=crop: array[crop]),
+        ]
+        (dst, to), (src, of) = sides if to_planes else sides[::-1]
+        sc.copy(dst.view(to), src.view(of), stream).wait(60)
+        to(dst.model)[...] = of(src.model)
+        dst.check()
+
+
 @pytest.mark.simulator
 @pytest.mark.parametrize("kind", ["pinned", "pageable"])
 @pytest.mark.parametrize("scratch", [True, False])

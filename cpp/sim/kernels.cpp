@@ -19,7 +19,8 @@ struct function {
 /// These have no barrier and no atomic, so their threads run one after another, which is quicker.
 template <class Arguments>
 constexpr bool independent = std::is_same_v<Arguments, kernels::few_pieces_arguments> ||
-                             std::is_same_v<Arguments, kernels::strided_arguments>;
+                             std::is_same_v<Arguments, kernels::strided_arguments> ||
+                             std::is_same_v<Arguments, kernels::planes_arguments>;
 
 template <class Arguments>
 operation emulate(const void* given, const function& kernel, kernels::u64 threads) {

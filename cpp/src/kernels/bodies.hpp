@@ -5,6 +5,7 @@
 #include "kernels/add_atomic.hpp"
 #include "kernels/add_grouped.hpp"
 #include "kernels/copy.hpp"
+#include "kernels/planes.hpp"
 #include "kernels/views.hpp"
 
 // X(name, arguments): every kernel, by module. Its body is the overload of `run` for the arguments.
@@ -14,6 +15,7 @@
   X(copy_rows, rows_arguments)             \
   X(copy_strided, strided_arguments)       \
   X(copy_tiled, tiled_arguments)           \
+  X(copy_planes, planes_arguments)         \
   X(load_sms, load_arguments)
 
 #define STREAMCOPY_ADD_KERNELS(X)       \

@@ -2,11 +2,42 @@
 
 #include "kernels/launch.hpp"
 
+#include <algorithm>
 #include <cstdlib>
 #include <ranges>
 
 namespace streamcopy::detail {
 namespace {
+
+/// Nothing unless one side has packed pixels of a few small channels, and the other has planes.
+std::optional<kernels::planes_arguments> as_planes(const kernels::strided_arguments& view) {
+  const kernels::i64 unit = view.unit_bytes;
+  kernels::planes_arguments planes{view};
+  const std::span axes{planes.axes, planes.axis_count};
+  const auto densest = std::ranges::find(axes, unit, &kernels::view_axis::src_stride);
+  if (unit > 4 || axes[0].dst_stride != unit || densest == axes.begin() || densest == axes.end()) {
+    return {};
+  }
+  std::swap(axes[1], *densest);
+  planes.to_planes = axes[1].extent < axes[0].extent;
+  const kernels::view_axis pixels = axes[planes.to_planes ? 0 : 1];
+  const kernels::view_axis channels = axes[planes.to_planes ? 1 : 0];
+  const kernels::i64 pixel_stride = planes.to_planes ? pixels.src_stride : pixels.dst_stride;
+  if (channels.extent < 2 || channels.extent > 4) return {};
+  planes.channels = channels.extent;
+  if (pixel_stride != planes.channels * unit) return {};
+  planes.plane_stride = planes.to_planes ? channels.dst_stride : channels.src_stride;
+  const kernels::i64 pixels_a_point = 16 / unit;
+  axes[0] = {pixels.extent / pixels_a_point, pixels.dst_stride * pixels_a_point,
+             pixels.src_stride * pixels_a_point};
+  std::shift_left(axes.begin() + 1, axes.end(), 1);
+  planes.points /= channels.extent * pixels_a_point;
+  kernels::u64 bits =
+      view.origin.dst | view.origin.src | planes.plane_stride | (pixels.extent * unit);
+  for (const auto& each : axes.first(--planes.axis_count))
+    bits |= each.dst_stride | each.src_stride;
+  return bits % 16 == 0 ? std::optional{planes} : std::nullopt;
+}
 
 /// Nothing unless the two sides are densest along different axes.
 std::optional<kernels::tiled_arguments> as_tiles(const kernels::strided_arguments& view) {
@@ -69,7 +100,9 @@ void launch_view(layout what, const memory_facts& dst, const memory_facts& src,
   view.points = what.nbytes() / unit;
   const traffic kind = traffic_between(on_host(dst.kind), on_host(src.kind));
   const std::size_t a_warp = std::size_t{unit} * kernels::warp_size;
-  if (const auto tiled = as_tiles(view)) {
+  if (const auto planes = kind == traffic::device ? as_planes(view) : std::nullopt) {
+    launch(*planes, blocks_for(planes->points, kind, stream), stream);
+  } else if (const auto tiled = as_tiles(view)) {
     launch(*tiled, blocks_for(tiled->points * kernels::block_size, kind, stream, a_warp), stream);
   } else {
     launch(view, blocks_for(view.points, kind, stream, a_warp), stream);

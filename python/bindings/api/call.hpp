@@ -69,11 +69,7 @@ class call {
     owner_ = held_.to_owner();
     const call_terms terms{stream().handle, owner_, after_, kept_, ordering_ == follow::producers};
     turn mine;
-    const sc::transfer result = without_gil([&] {
-      sc::transfer queued = work(terms);
-      mine.wait();
-      return queued;
-    });
+    const sc::transfer result = without_gil([&] { return mine.take([&] { return work(terms); }); });
     record(result);
     return result;
   }

@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <atomic>
-#include <chrono>
 #include <condition_variable>
 #include <mutex>
 
@@ -12,9 +11,12 @@ namespace {
 
 using steady = std::chrono::steady_clock;
 
-constexpr std::chrono::microseconds tight_step{30};
-constexpr unsigned steps_in_a_loop = 4;
-constexpr std::chrono::microseconds longest_turn{500};
+// A step of a tight loop. It leaves out the GIL's own cost, which grows with the crowd.
+constexpr std::chrono::microseconds longest_gap{20};
+constexpr std::chrono::microseconds longest_work{40};
+constexpr std::chrono::microseconds longest_step = longest_gap + longest_work;
+constexpr unsigned steps_in_a_loop = 8;
+constexpr std::chrono::milliseconds longest_turn{2};
 
 // Guarded by the GIL. A lone thread reads no clock.
 pthread_t last_caller;
@@ -44,9 +46,9 @@ void wait_in_line() noexcept {
   me.woken.wait(lock, [&] { return line_front == &me; });
   const steady::time_point end = steady::now() + longest_turn;
   const auto taken = [] {
-    return wanting_gil > 0 || steady::now() < last_tight_step.load() + tight_step;
+    return wanting_gil > 0 || steady::now() < last_tight_step.load() + longest_step;
   };
-  while (taken() && steady::now() < end) me.woken.wait_for(lock, tight_step);
+  while (taken() && steady::now() < end) me.woken.wait_for(lock, longest_step);
   in_turn = pthread_self();
   last_tight_step = steady::now();
   line_front = me.behind;
@@ -59,7 +61,9 @@ turn::turn() noexcept {
   if (last_caller != pthread_self()) crowded_calls_left = 1024;
   last_caller = pthread_self();
   crowded_ = crowded_calls_left > 0;
-  if (crowded_) --crowded_calls_left;
+  if (!crowded_) return;
+  --crowded_calls_left;
+  if (steady::now() - resumed > longest_gap) tight_steps = 0;
 }
 
 turn::~turn() {
@@ -68,12 +72,12 @@ turn::~turn() {
   resumed = steady::now();
 }
 
-void turn::wait_in_crowd() noexcept {
+void turn::wait_in_crowd(steady::time_point began) noexcept {
   const steady::time_point now = steady::now();
-  tight_steps = now - resumed < tight_step ? tight_steps + 1 : 0;
+  tight_steps = now - began < longest_work ? tight_steps + 1 : 0;
   if (tight_steps >= steps_in_a_loop && (in_turn != pthread_self() || wanting_gil > 0)) {
     wait_in_line();
-  } else if (tight_steps > 0) {
+  } else if (tight_steps > 1) {
     last_tight_step.store(now, std::memory_order_relaxed);
   }
   wants_gil_ = true;
