@@ -22,11 +22,13 @@ constexpr std::chrono::milliseconds longest_turn{2};
 pthread_t last_caller;
 unsigned crowded_calls_left = 0;
 
-thread_local steady::time_point resumed;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): `constinit` rules that out.
+constinit thread_local steady::time_point resumed;
 thread_local unsigned tight_steps = 0;
 
 std::atomic<pthread_t> in_turn;
-std::atomic<steady::time_point> last_tight_step;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
+constinit std::atomic<steady::time_point> last_tight_step;
 std::atomic<unsigned> wanting_gil;
 
 /// First come, first served: a mutex would let the thread whose turn has just ended back in.
