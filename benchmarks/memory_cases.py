@@ -106,9 +106,7 @@ def a_batch_of_views():
         if not np.array_equal(sc.to_host(devices[-1]), images[-1]):
             sys.exit("wrong bytes")
     batch, loop = (np.median(each) * 1e3 for each in seconds.values())
-    return (
-        f"64 mirrored images take {batch:.1f} ms as a batch, {loop:.1f} in a loop"
-    ), batch <= 1.05 * loop  # They do the same work, so allow for noise.
+    return f"64 mirrored images take {batch:.1f} ms as a batch, {loop:.1f} in a loop", batch <= loop
 
 
 def a_million_arrays():

@@ -193,6 +193,25 @@ def test_first_use_may_fail_anywhere_and_then_succeed():
     assert run_script(code) == "True 0"
 
 
+def test_rows_go_through_scratch_memory_even_if_their_table_cannot_be_pinned():
+    run_script("""
+        stream, values = sc.Stream(), random_bytes(4 * MIB).reshape(1024, -1)
+        host, device = sc.pinned_empty(values.shape), sc.device_empty(values.shape, stream=stream)
+        host[:], order = values, np.arange(1024)[::-1]
+        simulator.knob("pinned_limit", 0)
+        stream.synchronize()  # The kernel is loaded only on an idle stream.
+        options = {"stream": stream, "src_index": order}
+        assert "one range" in sc.explain_rows(device, host, **options).reason
+        with simulator.logged() as log:
+            sc.copy_rows(device, host, **options).wait(60)
+            host[:] = 0
+            sc.copy_rows(host, device, **options).wait(60)
+        assert "cuLaunchKernel" not in log.queued()
+        assert np.array_equal(sc.to_host(device), values[::-1])
+        assert np.array_equal(host, values)
+    """)
+
+
 def test_without_pinned_memory_copies_are_slower_but_right():
     run_script("""
         simulator.knob("pinned_limit", 0)
