@@ -19,7 +19,7 @@ def _warm():
 def race(benchmark):
     """Runs a workload. pytest-benchmark gets our rounds; the peers' rounds take turns with them."""
 
-    def run(workload):
+    def run(workload, *further_targets):
         if _system.driver().simulated and workload.nbytes > 64 << 20:
             pytest.skip("too large for the simulator")
         trials = workload.trials()
@@ -36,6 +36,8 @@ def race(benchmark):
         with workload.setting():
             benchmark.pedantic(ours, setup=others, rounds=rounds)
         _results[workload] = method.medians(turns, trials)
+        for target in further_targets:
+            _results[workload._replace(target=target)] = _results[workload]
         benchmark.extra_info.update(calls_a_round=calls[method.OURS], seconds=_results[workload])
 
     return run

@@ -1,9 +1,7 @@
 """streamcopy in place of each library's own call."""
 
 import dataclasses
-import runpy
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +9,7 @@ import pytest
 import streamcopy as sc
 from contenders import peer
 from streamcopy._bench.headline import KIB, MIB, pinned_copy
-from streamcopy._bench.method import OURS, Target, Trial, Workload, random_bytes
+from streamcopy._bench.method import OURS, Target, Workload, random_bytes
 from streamcopy._system import format_size
 
 
@@ -40,33 +38,3 @@ def test_rmm_to_device(nbytes, default_stream, race):
     }
     name = f"rmm.to_device, {format_size(nbytes)}{', default stream' * default_stream}"
     race(Workload(name, nbytes, lambda: trials, Target("RMM", 4 if nbytes == 256 * MIB else 1)))
-
-
-def test_the_input_loop(race):
-    torch = peer("PyTorch").torch
-    example = runpy.run_path(Path(__file__).parents[1] / "examples" / "prefetch_input_loop.py")
-    batches = torch.from_numpy(random_bytes(16 * 128 * 3 * 224 * 224)).view(16, 128, -1)
-    weights = torch.ones(4096, 4096, dtype=torch.float16, device="cuda")
-
-    def epoch(feed):
-        sums = []
-        for batch in feed():
-            sums.append(batch.sum())
-            weights @ weights
-        return torch.stack(sums)
-
-    def loader(**options):
-        return torch.utils.data.DataLoader(batches, batch_size=None, **options)
-
-    feeds = {
-        OURS: lambda: example["as_tensors"](example["prefetch"](loader())),
-        "pin_memory=True": lambda: (
-            b.to("cuda", non_blocking=True) for b in loader(pin_memory=True)
-        ),
-    }
-    expected = batches.sum(dim=(1, 2)).numpy()
-    trials = {
-        name: Trial(partial(epoch, feed), torch.cuda.synchronize, sc.to_host, expected)
-        for name, feed in feeds.items()
-    }
-    race(Workload("input loop, 16 batches of 18 MiB", batches.numel(), lambda: trials))

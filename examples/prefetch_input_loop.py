@@ -1,41 +1,24 @@
-"""A PyTorch input loop that uploads the next batch while the current one is in use.
+"""A PyTorch input loop that uploads the next batches while the current one is in use.
 
-The loader needs no `pin_memory=True`: a pageable batch is staged, and the call does not wait.
+The loader needs no `pin_memory=True`, and the loop no `.to()`, side stream or `record_stream`.
 """
-
-from collections.abc import Iterable, Iterator
 
 import torch
 
 import streamcopy as sc
 
 
-def prefetch(batches: Iterable[torch.Tensor]) -> Iterator[sc.DeviceArray]:
-    side = sc.Stream()
-    ready = None
-    for batch in batches:
-        upcoming = sc.to_device(batch, side)
-        if ready is not None:
-            yield ready
-        ready = upcoming
-    if ready is not None:
-        yield ready
-
-
-def as_tensors(arrays: Iterable[sc.DeviceArray]) -> Iterator[torch.Tensor]:
-    # The current stream waits for that upload alone, and the memory waits for the current stream.
-    return map(torch.from_dlpack, arrays)
-
-
 def main() -> None:
-    data = torch.randint(0, 256, (640, 3, 32, 32), dtype=torch.uint8)
-    arrays = prefetch(torch.utils.data.DataLoader(data, batch_size=32))
-    if torch.cuda.is_available():
-        sums = [batch.sum() for batch in as_tensors(arrays)]
-    else:  # PyTorch cannot compute on the simulator's memory.
-        sums = [sc.to_host(array).sum() for array in arrays]
-    assert [int(each) for each in sums] == [int(batch.sum()) for batch in data.split(32)]
-    print(f"{len(sums)} batches arrived intact")
+    images = torch.randint(0, 256, (640, 3, 32, 32), dtype=torch.uint8)
+    samples = [{"image": image, "label": i % 10} for i, image in enumerate(images)]
+    loader = torch.utils.data.DataLoader(samples, batch_size=32, num_workers=1)
+
+    arrived = []
+    for batch in sc.prefetch(loader):  # Tensors on the GPU. A training step goes here.
+        arrived.append(sc.to_host(batch["image"], like="torch"))
+
+    assert torch.equal(torch.cat(arrived), images)
+    print(f"{len(arrived)} batches arrived intact")
 
 
 if __name__ == "__main__":

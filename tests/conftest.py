@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import streamcopy as sc
 from streamcopy import _system
-from support import simulator
+from support import allocators, simulator
 from support.basics import eventually, let_releases_run
 
 os.environ["STREAMCOPY_PROFILE"] = "off"
@@ -77,3 +77,10 @@ def other():
 @pytest.fixture(params=["created", "legacy", "per-thread"])
 def any_stream(request):
     return {"created": sc.Stream(), "legacy": 0, "per-thread": 2}[request.param]
+
+
+@pytest.fixture(params=allocators.ALL)
+def allocator(request, monkeypatch):
+    library = request.param(monkeypatch)
+    with allocators.on_a_side_stream(library):
+        yield library

@@ -105,6 +105,7 @@ def test_cmake_dir_has_the_package():
 @pytest.mark.parametrize(
     ("name", "printed"),
     [
+        ("checkpoint", "6 tensors saved as they were, and loaded again"),
         ("double_buffer", "32 messages arrived intact"),
         ("embedding_gradient", "2048 gradients added"),
         ("kv_cache_offload", "96 pages restored intact"),
@@ -112,8 +113,10 @@ def test_cmake_dir_has_the_package():
     ],
 )
 def test_the_examples_run(name, printed):
-    if name == "prefetch_input_loop":
-        pytest.importorskip("torch", reason="needs PyTorch")
+    for module in {"checkpoint": ["safetensors.torch"], "prefetch_input_loop": ["torch"]}.get(
+        name, []
+    ):
+        pytest.importorskip(module, reason=f"needs {module}")
     result = run(ROOT / "examples" / f"{name}.py")
     assert (result.returncode, result.stdout.strip()) == (0, printed), result.stderr
 

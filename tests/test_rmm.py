@@ -2,7 +2,10 @@
 stand-in plays `DeviceBuffer`."""
 
 import array
+import copy
+import importlib
 import inspect
+import pickle
 import weakref
 
 import numpy as np
@@ -21,17 +24,27 @@ FUNCTIONS = ["to_device", "copy_host_to_ptr", "copy_ptr_to_host", "copy_device_t
 METHODS = ["copy_from_host", "copy_to_host", "copy_from_device", "tobytes"]
 
 
-class StandInBuffer(Foreign):
-    def __init__(self, *, size, stream):
-        memory = sc.device_empty(size, stream=stream)
-        super().__init__(memory.ptr, (size,), owner=memory)
-        self.ptr, self.size = memory.ptr, size
+class StandInBuffer:
+    def __new__(cls, *, size, stream, mr=None):
+        self = super().__new__(cls)
+        self.memory = sc.device_empty(size, stream=stream)
+        self.ptr, self.size = self.memory.ptr, size
+        self.__cuda_array_interface__ = Foreign(self.ptr, (size,)).__cuda_array_interface__
+        return self
+
+    def __copy__(self):
+        return self.copy()
 
 
-@pytest.fixture(autouse=True)
-def _device_buffer(monkeypatch):
-    if _system.driver().simulated:
-        monkeypatch.setattr(ours, "DeviceBuffer", StandInBuffer)
+@pytest.fixture(scope="module", autouse=True)
+def _device_buffer():
+    with pytest.MonkeyPatch.context() as patch:
+        if _system.driver().simulated:
+            patch.setattr(rmm, "DeviceBuffer", StandInBuffer)
+            patch.setattr(rmm.mr, "get_current_device_resource", lambda: None)
+        importlib.reload(ours)
+        yield
+    importlib.reload(ours)
 
 
 @pytest.fixture
@@ -46,7 +59,7 @@ def test_the_signatures_are_rmms(name):
         return [(each.name, each.kind, each.default) for each in parameters[name in METHODS :]]
 
     original = getattr(theirs.DeviceBuffer if name in METHODS else theirs, name)
-    assert described(getattr(ours, name)) == described(original)
+    assert described(getattr(ours, name)) == described(original) == described(in_our_class(name))
 
 
 def error_from(function, *arguments):
@@ -124,10 +137,15 @@ def in_streamcopy(name):
     return getattr(ours, name)
 
 
-def test_shorter_sources_fill_a_prefix():
+def in_our_class(name):
+    return getattr(ours.DeviceBuffer, name, None) or getattr(ours, name)
+
+
+@pytest.mark.parametrize("find", [in_streamcopy, in_our_class])
+def test_shorter_sources_fill_a_prefix(find):
     steps = [b"cd\0\0", b"ad\0\0", b"ab\0\0", b"abcd"]
     expected = [item for now in steps for item in (None, now + b"\0\0", now, now)]
-    seen = exercise(in_streamcopy, b"abcd", ours.DEFAULT_STREAM)
+    seen = exercise(find, b"abcd", ours.DEFAULT_STREAM)
     assert seen == [b"abcd", *expected, *[ValueError] * 6]
 
 
@@ -139,8 +157,73 @@ def test_rmm_and_streamcopy_agree(nbytes, default, rmm_stream):
         return getattr(theirs.DeviceBuffer if name in METHODS else theirs, name)
 
     data, stream = random_bytes(nbytes).tobytes(), ours.DEFAULT_STREAM if default else rmm_stream
-    assert exercise(in_streamcopy, data, stream) == exercise(in_rmm, data, stream)
+    expected = exercise(in_rmm, data, stream)
+    assert exercise(in_streamcopy, data, stream) == exercise(in_our_class, data, stream) == expected
     assert type(ours.to_device(data)) is rmm.DeviceBuffer
+
+
+def test_our_class_and_rmms_stand_for_each_other():
+    class Derived(ours.DeviceBuffer):
+        pass
+
+    assert isinstance(ours.DeviceBuffer(size=1), rmm.DeviceBuffer)
+    assert isinstance(ours.to_device(b"a"), ours.DeviceBuffer)
+    assert isinstance(Derived(size=1), Derived)
+    assert not isinstance(ours.to_device(b"a"), Derived)
+    assert not isinstance(b"a", ours.DeviceBuffer)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_buffer_is_copied_and_pickled_after_its_streams_work(clone, rmm_stream):
+    ours.to_device(bytes(3), rmm_stream)
+    with stall(rmm_stream):
+        buffer = ours.DeviceBuffer.to_device(b"abc", rmm_stream)
+    twin = clone(buffer)
+    buffer.copy_from_host(b"xyz", rmm_stream)
+    assert (type(twin), bytes(twin), bytes(buffer)) == (ours.DeviceBuffer, b"abc", b"xyz")
+
+
+def test_the_constructor_has_read_pageable_memory_on_return(rmm_stream):
+    source = np.full(64, 7, "u1")
+    spare = ours.DeviceBuffer(size=64, stream=rmm_stream)
+    with stall(rmm_stream):
+        buffer = ours.DeviceBuffer(ptr=source.ctypes.data, size=64, stream=rmm_stream)
+        source[:] = 9
+    assert (bytes(buffer), spare.size) == (b"\7" * 64, 64)
+
+
+@pytest.mark.gpu
+def test_the_rest_of_rmms_methods_work():
+    buffer = ours.DeviceBuffer.to_device(b"abcd")
+    buffer.reserve(1024)
+    buffer.resize(2)
+    buffer.prefetch()
+    assert (len(buffer), buffer.nbytes, buffer.capacity(), bytes(buffer)) == (2, 2, 1024, b"ab")
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "text"),
+    [
+        ("to_device", [b"a", None], "stream argument cannot be None"),
+        ("to_device", [b"a", 0], "Argument 'stream' has incorrect type"),
+        ("to_device", [None], "Argument 'b' has incorrect type"),
+        ("to_device", ["text"], "a bytes-like object is required, not 'str'"),
+        ("to_device", [np.zeros(2, "f4")], "Buffer dtype mismatch"),
+        ("to_device", [np.zeros((2, 2), "u1")], "wrong number of dimensions .expected 1, got 2"),
+        ("to_device", [np.zeros(4, "u1")[::2]], "not C-contiguous"),
+        ("tobytes", [None], "stream argument cannot be None"),
+        ("copy_to_host", [bytearray(1)], "`ary` is too small. Need space for 2 bytes"),
+        ("copy_from_host", [b"abc"], "`ary` is too large. Need space for 3 bytes"),
+        ("copy_from_device", [b"a"], "Expected object to support `__cuda_array_interface__`"),
+        ("copy_from_device", [Foreign(4096, (1, 1))], "Only 1-D contiguous arrays are supported"),
+    ],
+)
+def test_errors_say_what_rmms_say(name, arguments, text):
+    for kind in [ours.DeviceBuffer] + [theirs.DeviceBuffer] * (not _system.driver().simulated):
+        with pytest.raises((TypeError, ValueError), match=text):
+            getattr(kind(size=2), name)(*arguments)
 
 
 def test_empty_buffers_work():

@@ -55,6 +55,17 @@ CUresult StreamCreate(CUstream* handle, unsigned flags) {
   return CUDA_SUCCESS;
 }
 
+CUresult StreamCreateWithPriority(CUstream* handle, unsigned flags, int priority) {
+  StreamCreate(handle, flags);
+  find_stream(*handle).priority = std::clamp(priority, -5, 0);
+  return CUDA_SUCCESS;
+}
+
+CUresult StreamGetPriority(CUstream handle, int* priority) {
+  *priority = find_stream(handle).priority;
+  return CUDA_SUCCESS;
+}
+
 CUresult StreamDestroy(CUstream handle) {
   find_stream(handle);
   require(world().streams.contains(handle), CUDA_ERROR_INVALID_HANDLE);
@@ -171,6 +182,8 @@ symbols stream_symbols() {
   const PFN_cuStreamGetCtx_v12050 newer = entry<both_contexts, false>::call;
   return {{"cuStreamGetCtx", 12050, reinterpret_cast<void*>(newer)},
           SIM_SYMBOL(StreamCreate, 2000),
+          SIM_SYMBOL(StreamCreateWithPriority, 5050),
+          SIM_HOST_SYMBOL(StreamGetPriority, 5050),
           SIM_SYMBOL(StreamDestroy, 4000),
           SIM_HOST_SYMBOL(StreamGetCtx, 9020),
           SIM_HOST_SYMBOL(StreamGetId, 12000),

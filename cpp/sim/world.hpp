@@ -93,6 +93,7 @@ struct stream : std::enable_shared_from_this<stream> {
   std::uint64_t id{};
   bool legacy{};
   bool blocking{};
+  int priority{};
   std::deque<operation> queue;
   std::size_t slots_taken{};
   double clock_ns{};  ///< Virtual: it advances by the timing model alone.

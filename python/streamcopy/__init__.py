@@ -50,10 +50,12 @@ __all__ = [
     "AtomicReduction",
     "CudaError",
     "DeviceArray",
+    "Download",
     "FlushRemoteWrites",
     "MemOpFeatures",
     "MemoryBarrier",
     "Plan",
+    "Prefetcher",
     "Setting",
     "Stats",
     "Stream",
@@ -80,23 +82,42 @@ __all__ = [
     "mem_op_features",
     "memcpy_async",
     "pinned_empty",
+    "prefetch",
     "settings",
     "stats",
     "to_device",
     "to_device_batch",
+    "to_device_tree",
     "to_host",
+    "to_host_async",
     "trim",
     "tune",
     "warm_up",
 ]
 
+_LOADED_ON_USE = {
+    "Download": "_downloads",
+    "Prefetcher": "_prefetch",
+    "prefetch": "_prefetch",
+    "to_device_tree": "_trees",
+    "to_host_async": "_downloads",
+    "tune": "_tuner",
+}
+
 if TYPE_CHECKING:
+    from streamcopy._downloads import Download, to_host_async
+    from streamcopy._prefetch import Prefetcher, prefetch
+    from streamcopy._trees import to_device_tree
     from streamcopy._tuner import tune
 else:
 
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
     def __getattr__(name: str) -> object:
-        if name == "tune":
-            return _import_module("streamcopy._tuner").tune
+        if name in _LOADED_ON_USE:
+            found = getattr(_import_module(f"streamcopy.{_LOADED_ON_USE[name]}"), name)
+            return globals().setdefault(name, found)
         if name in ("rmm", "testing", "torch"):
             return _import_module(f"streamcopy.{name}")
         raise AttributeError(f"module 'streamcopy' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""RMM's copy functions, with its signatures and streamcopy's promises.
+"""RMM's buffer and copy functions, with its signatures and streamcopy's promises.
 
 As in RMM, a host copy on the default stream is complete on return. On any other stream the
 operands are held until the stream has passed, a pageable source has been read on return, and a
@@ -6,14 +6,15 @@ pageable destination is complete on return.
 """
 
 import operator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from streamcopy import _core
 
 try:
-    from rmm import DeviceBuffer
+    from rmm import DeviceBuffer as _RmmBuffer
+    from rmm.mr import get_current_device_resource
     from rmm.pylibrmm.stream import DEFAULT_STREAM, Stream
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -21,6 +22,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 __all__ = [
+    "DeviceBuffer",
     "copy_device_to_ptr",
     "copy_from_device",
     "copy_from_host",
@@ -36,7 +38,12 @@ def _as_stream(stream: Any) -> Stream:
     if type(stream) is Stream:
         return stream
     if not hasattr(stream, "__cuda_stream__"):
-        raise TypeError(f"stream is {stream!r}; pass an RMM stream, or one with __cuda_stream__")
+        fault = (
+            "stream argument cannot be None"
+            if stream is None
+            else f"Argument 'stream' has incorrect type ({type(stream).__name__})"
+        )
+        raise TypeError(f"{fault}; pass an RMM stream, or one with __cuda_stream__")
     return Stream(stream)
 
 
@@ -51,20 +58,17 @@ def _host_copy(dst: object, src: object, nbytes: int, stream: Stream, keep: obje
     _core.copy_prefix(dst, src, nbytes, stream, keep, stream.is_default())
 
 
-def _require_room(name: str, nbytes: int, target: str, room: int) -> None:
-    if nbytes > room:
-        raise ValueError(f"{name} has {nbytes} bytes but {target} has room for {room}")
+def _require_fit(name: str, nbytes: int, buffer: _RmmBuffer) -> None:
+    if nbytes > buffer.size:
+        raise ValueError(
+            f"Argument `{name}` is too large. Need space for {nbytes} bytes, and the buffer has "
+            f"{buffer.size}"
+        )
 
 
-def to_device(b: Any, stream: Stream = DEFAULT_STREAM) -> DeviceBuffer:
+def to_device(b: Any, stream: Stream = DEFAULT_STREAM) -> _RmmBuffer:
     """Return a new `rmm.DeviceBuffer`, from the current resource, with a copy of `b`."""
-    nbytes = _core.count_bytes(b, "b", False)
-    stream = _as_stream(stream)
-    buffer = DeviceBuffer(size=nbytes, stream=stream)
-    # RMM frees the new buffer in this stream's order, so only a graph has to hold it.
-    if _core.copy_prefix(buffer.ptr, b, nbytes, stream, None, stream.is_default()).captured:
-        _core.keep_alive(stream, buffer)
-    return buffer
+    return _core.to_rmm_buffer(_RmmBuffer, b, _as_stream(stream))
 
 
 def copy_host_to_ptr(hb: Any, db: int, stream: Stream = DEFAULT_STREAM) -> None:
@@ -83,42 +87,106 @@ def copy_device_to_ptr(d_src: int, d_dst: int, count: int, stream: Stream = DEFA
     _core.memcpy_async(dst, src, _unsigned(count, "count"), _as_stream(stream))
 
 
-def copy_from_host(buffer: DeviceBuffer, ary: Any, stream: Stream = DEFAULT_STREAM) -> None:
+def copy_from_host(buffer: _RmmBuffer, ary: Any, stream: Stream = DEFAULT_STREAM) -> None:
     """Fill the start of `buffer` from a host buffer."""
     nbytes = _core.count_bytes(ary, "ary", False)
-    _require_room("ary", nbytes, "buffer", buffer.size)
+    _require_fit("ary", nbytes, buffer)
     _host_copy(buffer.ptr, ary, nbytes, _as_stream(stream), buffer)
 
 
-def copy_to_host(buffer: DeviceBuffer, ary: Any = None, stream: Stream = DEFAULT_STREAM) -> Any:
+def copy_to_host(buffer: _RmmBuffer, ary: Any = None, stream: Stream = DEFAULT_STREAM) -> Any:
     """Copy `buffer` to the start of `ary`, or to a new NumPy array, and return that."""
     if ary is None:
         ary = np.empty(buffer.size, np.uint8)
-    _require_room("buffer", buffer.size, "ary", _core.count_bytes(ary, "ary", True))
+    if (room := _core.count_bytes(ary, "ary", True)) < buffer.size:
+        raise ValueError(
+            f"Argument `ary` is too small. Need space for {buffer.size} bytes, and it has {room}"
+        )
     _host_copy(ary, buffer.ptr, buffer.size, _as_stream(stream), buffer)
     return ary
 
 
-def copy_from_device(buffer: DeviceBuffer, cuda_ary: Any, stream: Stream = DEFAULT_STREAM) -> None:
+def copy_from_device(buffer: _RmmBuffer, cuda_ary: Any, stream: Stream = DEFAULT_STREAM) -> None:
     """Fill the start of `buffer` from a contiguous 1-D device array."""
     stream = _as_stream(stream)
     interface = getattr(cuda_ary, "__cuda_array_interface__", None)
     if interface is None:
         raise ValueError(
-            f"cuda_ary is a {type(cuda_ary).__name__} with no __cuda_array_interface__"
+            "Expected object to support `__cuda_array_interface__`, but cuda_ary is a "
+            + type(cuda_ary).__name__
         )
     shape, strides = interface["shape"], interface.get("strides")
     item_bytes = np.dtype(interface["typestr"]).itemsize
     if len(shape) > 1 or (strides is not None and strides[0] != item_bytes):
         raise ValueError(
-            f"cuda_ary has shape {shape} and strides {strides}; pass a contiguous 1-D array, "
-            "or use streamcopy.copy"
+            f"Only 1-D contiguous arrays are supported, but cuda_ary has shape {shape} and "
+            f"strides {strides}; use streamcopy.copy"
         )
     nbytes = shape[0] * item_bytes
-    _require_room("cuda_ary", nbytes, "buffer", buffer.size)
+    _require_fit("cuda_ary", nbytes, buffer)
     _core.copy_prefix(buffer.ptr, cuda_ary, nbytes, stream, buffer)
 
 
-def tobytes(buffer: DeviceBuffer, stream: Stream = DEFAULT_STREAM) -> bytes:
+def tobytes(buffer: _RmmBuffer, stream: Stream = DEFAULT_STREAM) -> bytes:
     """Return the buffer's contents, complete on any stream."""
     return _core.to_bytes(buffer, _as_stream(stream))
+
+
+class _AnyRmmBuffer(type):
+    """After a change of import, `isinstance` must still take the buffers that others make."""
+
+    def __instancecheck__(cls, thing: object) -> bool:
+        return type.__instancecheck__(_RmmBuffer if cls is DeviceBuffer else cls, thing)
+
+
+class DeviceBuffer(_RmmBuffer, metaclass=_AnyRmmBuffer):  # type: ignore[misc]
+    """`rmm.DeviceBuffer`, with streamcopy's copies. It takes the same arguments."""
+
+    __slots__ = ("_resource", "_stream")
+    _resource: Any
+    _stream: Stream
+
+    def __new__(
+        cls, *, ptr: int = 0, size: int = 0, stream: Stream = DEFAULT_STREAM, mr: Any = None
+    ) -> Self:
+        source, stream = _unsigned(ptr, "ptr"), _as_stream(stream)
+        resource = get_current_device_resource() if mr is None else mr
+        self: Self = super().__new__(cls, size=size, stream=stream, mr=resource)
+        self._resource, self._stream = resource, stream
+        if source and size:
+            _host_copy(self.ptr, source, size, stream, self)
+        return self
+
+    @staticmethod
+    def to_device(b: Any, stream: Stream = DEFAULT_STREAM) -> "DeviceBuffer":
+        """Return a new buffer, from the current resource, with a copy of `b`."""
+        made: DeviceBuffer = _core.to_rmm_buffer(DeviceBuffer, b, _as_stream(stream))
+        return made
+
+    def copy(self) -> "DeviceBuffer":
+        """Return a new buffer with the same bytes, stream and resource."""
+        made = DeviceBuffer(size=self.size, stream=self._stream, mr=self._resource)
+        _host_copy(made.ptr, self.ptr, self.size, self._stream, (made, self))
+        return made
+
+    def copy_from_host(self, ary: Any, stream: Stream = DEFAULT_STREAM) -> None:
+        """Fill the start of the buffer from a host buffer."""
+        copy_from_host(self, ary, stream)
+
+    def copy_to_host(self, ary: Any = None, stream: Stream = DEFAULT_STREAM) -> Any:
+        """Copy the buffer to the start of `ary`, or to a new NumPy array, and return that."""
+        return copy_to_host(self, ary, stream)
+
+    def copy_from_device(self, cuda_ary: Any, stream: Stream = DEFAULT_STREAM) -> None:
+        """Fill the start of the buffer from a contiguous 1-D device array."""
+        copy_from_device(self, cuda_ary, stream)
+
+    def tobytes(self, stream: Stream = DEFAULT_STREAM) -> bytes:
+        """Return the buffer's contents, complete on any stream."""
+        return tobytes(self, stream)
+
+    def __bytes__(self) -> bytes:
+        return self.tobytes(self._stream)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeviceBuffer.to_device, (self.copy_to_host(None, self._stream),)

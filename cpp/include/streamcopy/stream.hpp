@@ -73,14 +73,16 @@ class stream_ref {
 /// An owned non-blocking stream. Work that is pending when it is destroyed still runs.
 class STREAMCOPY_API stream {
  public:
-  /// Without a device, the calling thread's current one.
-  explicit stream(std::optional<int> device = {});
+  /// Without a device, the calling thread's current one. The kernels of a lower `priority` go
+  /// first, and the driver clamps it to the device's range.
+  explicit stream(std::optional<int> device = {}, int priority = 0);
   ~stream();
   stream(const stream&) = delete;
   stream& operator=(const stream&) = delete;
 
   [[nodiscard]] stream_handle get() const noexcept { return handle_; }
   [[nodiscard]] int device() const noexcept { return device_; }
+  [[nodiscard]] int priority() const noexcept;
 
  private:
   stream_handle handle_{};

@@ -4,12 +4,14 @@ namespace streamcopy {
 
 using namespace detail;
 
-stream::stream(std::optional<int> device)
-    : device_{device ? *device : current_device()}, owned_{owned_stream::make(device_)} {
+stream::stream(std::optional<int> device, int priority)
+    : device_{device ? *device : current_device()}, owned_{owned_stream::make(device_, priority)} {
   handle_ = owned_->get();
 }
 
 stream::~stream() = default;
+
+int stream::priority() const noexcept { return owned_->priority(); }
 
 bool is_own_stream(stream_ref handle) { return lane_of_own_stream(handle) != nullptr; }
 

@@ -277,11 +277,12 @@ void adopt_per_thread_lane(const std::shared_ptr<lane>& fresh, int device) {
   record->per_thread_lanes.emplace_back(fresh, device);
 }
 
-std::shared_ptr<owned_stream> owned_stream::make(int device) {
+std::shared_ptr<owned_stream> owned_stream::make(int device, int priority) {
   auto made = std::make_shared<owned_stream>();
   const device_scope primary{device};
   made->device_ = device;
-  made->handle_ = create_stream();
+  made->handle_ = create_stream(priority);
+  made->priority_ = priority_of(made->handle_);
   made->lane_ = lane_of(stream_scope{made->handle_});
   made->lane_->standing.owned = made;
   auto& all = immortal<own_streams>();

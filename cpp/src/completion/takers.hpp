@@ -51,14 +51,16 @@ void adopt_per_thread_lane(const std::shared_ptr<lane>& fresh, int device);
 /// A `streamcopy::stream`'s handle. Its last event stands for every later mark.
 class owned_stream : immovable {
  public:
-  [[nodiscard]] static std::shared_ptr<owned_stream> make(int device);
+  [[nodiscard]] static std::shared_ptr<owned_stream> make(int device, int priority);
   ~owned_stream();
 
   [[nodiscard]] stream_handle get() const noexcept { return handle_; }
+  [[nodiscard]] int priority() const noexcept { return priority_; }
 
  private:
   stream_handle handle_{};
   int device_{};
+  int priority_{};
   std::shared_ptr<lane> lane_;
 };
 

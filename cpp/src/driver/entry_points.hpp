@@ -51,7 +51,8 @@
   X(Memcpy3DAsync, 3020)                    \
   X(MemcpyPeerAsync, 4000)                  \
   X(Memcpy3DPeerAsync, 4000)                \
-  X(StreamCreate, 2000)                     \
+  X(StreamCreateWithPriority, 5050)         \
+  X(StreamGetPriority, 5050)                \
   X(StreamDestroy, 4000)                    \
   X(StreamGetCtx, 9020)                     \
   X(StreamGetId, 12000)                     \

@@ -15,10 +15,16 @@ driver_result attempt(const entry_point<Function>& call, Arguments... arguments)
 
 }  // namespace
 
-stream_handle create_stream() {
+stream_handle create_stream(int priority) {
   CUstream made = nullptr;
-  cu().StreamCreate(&made, unsigned{CU_STREAM_NON_BLOCKING});
+  cu().StreamCreateWithPriority(&made, unsigned{CU_STREAM_NON_BLOCKING}, priority);
   return made;
+}
+
+int priority_of(stream_handle stream) {
+  int priority = 0;
+  cu().StreamGetPriority(stream, &priority);
+  return priority;
 }
 
 void destroy_stream(stream_handle stream) { cu().StreamDestroy(stream); }

@@ -9,7 +9,8 @@ namespace streamcopy::detail {
 
 using event_handle = CUevent_st*;
 
-[[nodiscard]] stream_handle create_stream();
+[[nodiscard]] stream_handle create_stream(int priority);
+[[nodiscard]] int priority_of(stream_handle stream);
 void destroy_stream(stream_handle stream);
 driver_result query_stream(stream_handle stream);
 

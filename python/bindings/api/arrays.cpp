@@ -1,8 +1,11 @@
 #include "api/module.hpp"
 #include "interop/exports.hpp"
+#include "interop/host_results.hpp"
 #include "interop/resources.hpp"
 #include "runtime/fast_calls.hpp"
 #include "runtime/native_type.hpp"
+
+#include <numeric>
 
 namespace bindings {
 namespace {
@@ -20,12 +23,7 @@ py::object device_empty(py::handle shape, py::handle dtype, py::handle stream,
 }
 
 py::object pinned_empty(py::handle shape, py::handle dtype) {
-  using block = std::shared_ptr<std::byte>;
-  const auto type = to_array_type(shape, dtype);
-  auto memory = std::make_unique<block>(
-      without_gil([nbytes = type.nbytes()] { return sc::allocate_pinned(nbytes); }));
-  const py::capsule base{memory.get(), [](void* unused) { delete static_cast<block*>(unused); }};
-  return py::array{type.dtype, type.shape, memory.release()->get(), base};
+  return new_pinned_array(to_array_type(shape, dtype));
 }
 
 void bind_device_array(py::module_& module) {
@@ -44,6 +42,26 @@ void bind_device_array(py::module_& module) {
       "The size in bytes.");
   array_class::property(
       "shape", [](const device_array& self) { return to_tuple(self.type().shape); }, "A tuple.");
+  array_class::property(
+      "ndim", [](const device_array& self) { return self.type().shape.size(); },
+      "The number of axes.");
+  array_class::property(
+      "size",
+      [](const device_array& self) {
+        const auto& shape = self.type().shape;
+        return std::reduce(shape.begin(), shape.end(), std::size_t{1}, std::multiplies{});
+      },
+      "The number of elements.");
+  array_class::method("__len__", [](py::handle object) {
+    const auto& shape = array_class::self(object).type().shape;
+    if (shape.empty()) raise(PyExc_TypeError, "a 0-d DeviceArray has no len(); use size");
+    return shape.front();
+  });
+  array_class::method("__bool__", [](py::handle) { return true; });  // Even with a len() of zero.
+  array_class::method("__reduce__", [](py::handle object) {
+    return py::make_tuple(imported("streamcopy", "to_device"),
+                          py::make_tuple(invoke(imported("streamcopy", "to_host"), object)));
+  });
   array_class::property(
       "dtype", [](const device_array& self) { return self.type().dtype; }, "A NumPy dtype.");
   array_class::property("device", std::mem_fn(&device_array::device), "The device's number.");

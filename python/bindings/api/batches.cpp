@@ -1,36 +1,12 @@
 #include "api/batches.hpp"
 #include "api/module.hpp"
+#include "api/uploads.hpp"
 #include "interop/records.hpp"
 #include "interop/resources.hpp"
 #include "runtime/fast_calls.hpp"
 
 namespace bindings {
 namespace {
-
-/// A list of operands. It keeps the objects alive while they are looked at.
-struct operand_list {
-  py::tuple objects;
-  std::vector<operand> all;
-
-  operand_list(call& current, py::handle given, const char* name) : objects{items_of(given, name)} {
-    all.reserve(objects.size());
-    for (const py::handle each : objects) {
-      check_signals_at(all.size());
-      current.offer(all.emplace_back(each, label{name, std::ssize(all)}));
-    }
-  }
-
-  std::vector<sc::view> add_to(call& current, use how) {
-    std::vector<sc::view> views;
-    views.reserve(all.size());
-    for (auto& each : all) {
-      check_signals_at(views.size());
-      current.add(each, how);
-      views.push_back(each.view());
-    }
-    return views;
-  }
-};
 
 template <mode How>
 py::object copy_batch(py::handle dsts, py::handle srcs, py::handle stream, py::handle read,
@@ -53,8 +29,9 @@ py::object copy_batch(py::handle dsts, py::handle srcs, py::handle stream, py::h
   });
 }
 
-py::object to_device_batch(py::handle srcs, py::handle stream, py::handle read,
-                           py::handle resource) {
+py::object to_device_batch(py::handle srcs, py::handle stream, py::handle read, py::handle resource,
+                           py::handle like) {
+  if (wants_library(like, resource)) return to_device_batch_like(srcs, stream, read, like);
   const auto when = to_read_mode(read);
   call current{stream, follow::producers};
   operand_list from{current, srcs, "srcs"};
@@ -82,8 +59,10 @@ void bind_batches(py::module_& module) {
       module, "copy_" + rest,
       "Copy independent pairs in no fixed order, under one guard and with the promises of `copy`.");
   define<copy_batch<mode::explain>>(module, "explain_" + rest, explain_doc);
-  define<to_device_batch>(module, "to_device_batch(srcs, stream=None, *, read='auto', mr=None)",
-                          "Copy into new DeviceArrays that share one allocation.");
+  define<to_device_batch>(
+      module, "to_device_batch(srcs, stream=None, *, read='auto', mr=None, like=None)",
+      "Copy into new DeviceArrays that share one allocation, or with `like` into "
+      "separate arrays.");
 }
 
 }  // namespace bindings

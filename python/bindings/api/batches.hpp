@@ -20,6 +20,35 @@ inline sc::kernel_use to_kernel_use(py::handle use_kernel) {
   return to_bool(use_kernel, {"use_kernel"}) ? sc::kernel_use::always : sc::kernel_use::never;
 }
 
+/// A list of operands. It keeps the objects alive while they are looked at.
+struct operand_list {
+  py::tuple objects;
+  std::vector<operand> all;
+
+  operand_list(py::handle given, const char* name) : objects{items_of(given, name)} {
+    all.reserve(objects.size());
+    for (const py::handle each : objects) {
+      check_signals_at(all.size());
+      all.emplace_back(each, label{name, std::ssize(all)});
+    }
+  }
+
+  operand_list(call& current, py::handle given, const char* name) : operand_list{given, name} {
+    for (const operand& each : all) current.offer(each);
+  }
+
+  std::vector<sc::view> add_to(call& current, use how) {
+    std::vector<sc::view> views;
+    views.reserve(all.size());
+    for (auto& each : all) {
+      check_signals_at(views.size());
+      current.add(each, how);
+      views.push_back(each.view());
+    }
+    return views;
+  }
+};
+
 /// Runs or explains `work(stream, options)`.
 template <class Work>
 py::object finish(mode how, call& current, sc::batch_options options, Work work) {

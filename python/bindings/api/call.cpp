@@ -42,6 +42,10 @@ void call::offer(py::handle anything) {
   }
 }
 
+void call::offer(const python_stream& candidate) {
+  if (!stream_) stream_ = candidate;
+}
+
 const python_stream& call::stream() {
   if (!stream_) stream_ = python_stream::bare(0);
   if (std::exchange(may_join_capture_, false)) {
@@ -55,12 +59,13 @@ const python_stream& call::stream() {
   return *stream_;
 }
 
-bool call::orders_producers() {
-  if (ordering_ != follow::producers) return false;
-  // A producer's event would invalidate the capture.
+bool call::capturing() {
   if (!capturing_) capturing_ = look([](sc::stream_ref on) { return sc::is_capturing(on); });
-  return !*capturing_;
+  return *capturing_;
 }
+
+// A producer's event would invalidate a capture.
+bool call::orders_producers() { return ordering_ == follow::producers && !capturing(); }
 
 void call::add(operand& used, use how) {
   const sc::stream_ref chosen = stream().handle;
@@ -74,14 +79,30 @@ void call::add(operand& used, use how) {
   held_.add(used.object);
   if (used.lease) held_.add(used.lease);
   if (how == use::read && !used.on_device) added_.push_back({&used, first, held_.size()});
-  if (!used.producer || ordering_ != follow::producers) return;
-  const auto producer = sc::stream_ref::from_integer(*used.producer);
-  const auto known = [&](const sc::dependency& each) {
-    return each.stream == producer && each.device == used.device;
-  };
-  if ((producer != chosen || !single_device()) && std::ranges::none_of(after_, known)) {
-    after_.push_back({.stream = producer, .device = used.device});
+  if (used.producer && ordering_ == follow::producers) {
+    wait_for(sc::stream_ref::from_integer(*used.producer), used.device);
   }
+}
+
+void call::wait_for(sc::stream_ref other, std::optional<int> device) {
+  const auto known = [&](const sc::dependency& each) {
+    return each.stream == other && each.device == device;
+  };
+  if ((other != stream().handle || !single_device()) && std::ranges::none_of(after_, known)) {
+    after_.push_back({.stream = other, .device = device});
+  }
+}
+
+void call::lead_those_it_followed() {
+  if (after_.empty()) return;
+  look([&](sc::stream_ref own) {
+    const sc::dependency queued{.stream = own, .device = sc::device_of(own)};
+    for (const auto& [earlier, other, device] : after_) {
+      // While a blocking stream captures, the legacy stream may not be touched.
+      if (!other || (other->is_legacy() && sc::is_capturing(*other, device))) continue;
+      sc::order_after(*other, {&queued, 1}, device);
+    }
+  });
 }
 
 void call::keep(py::handle anything) {

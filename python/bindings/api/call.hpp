@@ -55,13 +55,22 @@ class call {
   /// If the caller named no stream, the first operand that has one decides.
   void offer(const operand& candidate);
   void offer(py::handle anything);
+  void offer(const python_stream& candidate);
 
   void add(operand& used, use how);
+
+  /// Waits for all that another stream has queued.
+  void wait_for(sc::stream_ref other, std::optional<int> device);
+
+  /// Makes the streams that it waited for wait in turn, once it has run.
+  void lead_those_it_followed();
 
   /// Holds any object, with its buffer export or its storage.
   void keep(py::handle anything);
 
   [[nodiscard]] const python_stream& stream();
+
+  [[nodiscard]] bool capturing();
 
   /// Runs `work(call_terms)` without the GIL.
   template <class Work>

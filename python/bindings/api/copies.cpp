@@ -1,6 +1,6 @@
 #include "api/batches.hpp"
 #include "api/module.hpp"
-#include "interop/host_results.hpp"
+#include "api/uploads.hpp"
 #include "interop/records.hpp"
 #include "interop/resources.hpp"
 #include "runtime/fast_calls.hpp"
@@ -47,17 +47,15 @@ py::object explain(py::handle dst, py::handle src, py::handle stream, py::handle
   return copy_pair<mode::explain>(dst, src, stream, read, follow::nothing);
 }
 
-sc::view add_source(call& current, operand& from) {
-  current.offer(from);
-  current.add(from, use::read);
-  return from.view();
-}
-
-py::object to_device(py::handle src, py::handle stream, py::handle read, py::handle resource) {
+py::object to_device(py::handle src, py::handle stream, py::handle read, py::handle resource,
+                     py::handle like) {
+  if (wants_library(like, resource)) return to_device_like(src, stream, read, like);
   const auto when = to_read_mode(read);
   call current{stream, follow::producers};
   operand from{src, {"src"}};
-  const sc::view source = add_source(current, from);
+  current.offer(from);
+  current.add(from, use::read);
+  const sc::view source = from.view();
   const sc::allocation_options memory{to_resource(resource), from.device};
   sc::buffer result;
   current.run([&](const call_terms& terms) {
@@ -66,41 +64,6 @@ py::object to_device(py::handle src, py::handle stream, py::handle read, py::han
     return std::move(made.done);
   });
   return current.make_result(std::move(result), std::move(from.type));
-}
-
-/// Fills the new pageable memory of `allocate(type)`, which gives an object and its address.
-template <class Allocate>
-py::object download(py::handle src, py::handle stream, Allocate allocate) {
-  call current{stream, follow::producers};
-  current.stay_outside_captures();
-  operand from{src, {"src"}};
-  const sc::view source = add_source(current, from);
-  if (current.look([&](sc::stream_ref on) { return sc::is_capturing(on, from.device); })) {
-    raise(PyExc_ValueError, "to_host waits for the stream, which cannot be captured in a graph; ",
-          "copy into a pinned_empty array instead");
-  }
-  const std::pair<py::object, void*> result = allocate(from.type);
-  current.keep(result.first);
-  const auto done = current.run([&](const call_terms& terms) {
-    return sc::copy({result.second, source.nbytes()}, source, terms.stream,
-                    terms.for_copy(sc::read_mode::automatic));
-  });
-  if (!done.immediate()) without_gil([&] { done.wait(); });
-  return result.first;
-}
-
-py::object to_host(py::handle src, py::handle stream) {
-  return download(src, stream, [](const array_type& type) {
-    py::array made = new_host_array(type);
-    return std::pair{made, made.mutable_data()};
-  });
-}
-
-py::object to_bytes(py::handle src, py::handle stream) {
-  return download(src, stream, [](const array_type& type) {
-    auto made = checked(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(type.nbytes())));
-    return std::pair{made, PyBytes_AS_STRING(made.ptr())};
-  });
 }
 
 py::object memcpy_async(py::handle dst, py::handle src, py::handle nbytes, py::handle stream) {
@@ -131,11 +94,9 @@ void bind_copies(py::module_& module) {
                "complete on return. While the stream captures, the copy goes into the graph.");
   define<explain>(module, "explain(dst, src, stream=None, *, read='auto')",
                   "Say which route `copy` would take, and why. It queues nothing.");
-  define<to_device>(module, "to_device(src, stream=None, *, read='auto', mr=None)",
-                    "Copy into a new DeviceArray, usable on the stream at once. See `copy`.");
-  define<to_host>(module, "to_host(src, stream=None)",
-                  "Copy into a new NumPy array, complete on return. It cannot be captured.");
-  define<to_bytes>(module, "to_bytes(src, stream=None)", "`to_host`, into bytes.");
+  define<to_device>(module, "to_device(src, stream=None, *, read='auto', mr=None, like=None)",
+                    "Copy into a new DeviceArray, usable on the stream at once. See `copy`.\n\n"
+                    "With `like`, the result is that library's, usable on its current stream.");
   define<memcpy_async>(module, "memcpy_async(dst_ptr, src_ptr, nbytes, stream=None)",
                        "Apply the bare rule to two addresses. Nothing is staged or held.");
   module.def("keep_alive", keep_alive, py::arg("stream"),

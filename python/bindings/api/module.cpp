@@ -11,6 +11,8 @@ PYBIND11_MODULE(_core, module) {
   bind_arrays(module);
   bind_copies(module);
   bind_batches(module);
+  bind_uploads(module);
+  bind_downloads(module);
   bind_pointers(module);
   bind_rows(module);
   bind_mem_ops(module);

@@ -9,6 +9,8 @@ void bind_completions(py::module_& module);
 void bind_arrays(py::module_& module);
 void bind_copies(py::module_& module);
 void bind_batches(py::module_& module);
+void bind_uploads(py::module_& module);
+void bind_downloads(py::module_& module);
 void bind_pointers(py::module_& module);
 void bind_rows(py::module_& module);
 void bind_mem_ops(py::module_& module);

@@ -77,6 +77,13 @@ void bind_devices(py::module_& module) {
     return py::make_tuple(number, info.name, py::make_tuple(info.compute_major, info.compute_minor),
                           info.multiprocessors, info.free_bytes, info.total_bytes);
   });
+  module.def("current_device", [] { return device_or_current({}); });
+  // For a thread of ours that runs the program's code, which may call CUDA beside a capture.
+  module.def("run_on_device", [](int device, py::handle function) {
+    const auto current = without_gil([&] { return std::make_unique<sc::use_device>(device); });
+    const sc::relaxed_capture relaxed;
+    invoke(function);
+  });
   module.def("mem_op_features", [](py::handle device) {
     const int number = device_or_current(device);
     const auto has = without_gil([&] { return sc::supported_mem_ops(number); });

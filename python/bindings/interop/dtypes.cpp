@@ -90,7 +90,8 @@ bool same_dtype(const py::dtype& one, const py::dtype& other) {
 
 py::tuple to_tuple(const extents& shape) {
   py::tuple result{shape.size()};
-  for (std::size_t i = 0; i < shape.size(); ++i) result[i] = shape[i];
+  for (std::size_t i = 0; i < shape.size(); ++i)
+    PyTuple_SET_ITEM(result.ptr(), i, py::int_{shape[i]}.release().ptr());
   return result;
 }
 

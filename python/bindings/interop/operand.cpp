@@ -68,6 +68,11 @@ bool operand::plain_bytes() const {
   return type.shape.size() == 1 && type.dtype.itemsize() == 1 && type.dtype.kind() == 'u';
 }
 
+bool operand::is_on_a_gpu() const {
+  return on_device ||
+         (place_unknown && without_gil([&] { return sc::device_of_address(data).has_value(); }));
+}
+
 sc::view operand::view() {
   if (ours != nullptr) return ours->memory();
   sc::view result{data, strides.empty() ? type.nbytes() : type.dtype.itemsize()};

@@ -20,6 +20,7 @@ struct operand {
   std::optional<std::uintptr_t> producer{};  ///< The stream that its library reports.
   library_id current_in{};                   ///< The library whose current stream that is.
   bool orders_by_dlpack{};                   ///< It has no way to report one, but has `__dlpack__`.
+  bool place_unknown{};
   device_array* ours{};
   bool was_read{};  ///< The core sets it, for a source that it need not hold.
 
@@ -34,6 +35,8 @@ struct operand {
 
   void require_writable() const;
   [[nodiscard]] bool plain_bytes() const;
+  /// Unlike `on_device`, it also knows of a buffer that does not say where it is.
+  [[nodiscard]] bool is_on_a_gpu() const;
   [[nodiscard]] sc::buffer_id buffer() const noexcept {
     return ours != nullptr ? ours->memory().id() : sc::buffer_id{};
   }

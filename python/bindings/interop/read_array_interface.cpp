@@ -67,6 +67,7 @@ void read_range(operand& into, py::handle address_and_size) {
   const auto address = checked(PyNumber_Long(PyTuple_GET_ITEM(values.ptr(), 0)));
   into.data = reinterpret_cast<void*>(to_unsigned(address, into.name));
   into.type = to_array_type(PyTuple_GET_ITEM(values.ptr(), 1), {});
+  into.place_unknown = true;
   if (!single_device()) into.device = without_gil([&] { return sc::device_of_address(into.data); });
 }
 

@@ -6,6 +6,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <deque>
 #include <unordered_map>
 
@@ -58,16 +59,27 @@ std::uintptr_t handle_from_protocol(py::object answer) {
   return to_handle(PyTuple_GET_ITEM(answer.ptr(), 1));
 }
 
+int to_priority(py::handle given) {
+  if (!given) return 0;
+  constexpr Py_ssize_t beyond_any_range = 1000;
+  const Py_ssize_t number = PyNumber_AsSsize_t(to_integer(given, {"priority"}).ptr(), nullptr);
+  return static_cast<int>(std::clamp(number, -beyond_any_range, beyond_any_range));
+}
+
 PyObject* construct(PyTypeObject*, PyObject* arguments, PyObject* keywords) {
-  static std::array<char*, 2> names{const_cast<char*>("device"), nullptr};
+  static std::array<char*, 3> names{const_cast<char*>("device"), const_cast<char*>("priority"),
+                                    nullptr};
   PyObject* device = nullptr;
-  if (PyArg_ParseTupleAndKeywords(arguments, keywords, "|O:Stream", names.data(), &device) == 0) {
+  PyObject* priority = nullptr;
+  if (PyArg_ParseTupleAndKeywords(arguments, keywords, "|O$O:Stream", names.data(), &device,
+                                  &priority) == 0) {
     return nullptr;
   }
   try {
     ensure_started();
-    auto made =
-        without_gil([on = to_device_number(device)] { return std::make_unique<sc::stream>(on); });
+    auto made = without_gil([on = to_device_number(device), rank = to_priority(priority)] {
+      return std::make_unique<sc::stream>(on, rank);
+    });
     held_by_stream()[made->get()];
     return stream_type::make(std::move(made)).release().ptr();
   } catch (...) {
@@ -139,7 +151,7 @@ void clear_on_synchronize(sc::stream_ref stream, const bundle& held) {
 
 void bind_streams(py::module_& module) {
   stream_type::create(module, "streamcopy.Stream",
-                      "Stream(device=None)\n--\n\n"
+                      "Stream(device=None, *, priority=0)\n--\n\n"
                       "A non-blocking CUDA stream. Pending work still runs if it is dropped.",
                       construct);
   stream_type::method("synchronize", synchronize, "Wait for everything queued so far.");
@@ -155,6 +167,9 @@ void bind_streams(py::module_& module) {
   stream_type::property(
       "device", [](const stream_object& self) { return self.stream->device(); },
       "The device's number.");
+  stream_type::property(
+      "priority", [](const stream_object& self) { return self.stream->priority(); },
+      "As the driver granted it. The kernels of a lower number go first.");
 }
 
 }  // namespace bindings

@@ -1,4 +1,4 @@
-"""What is particular to each array library, in one module each. None imports its library."""
+"""What is particular to each array library, in one module each. Only `like` imports a library."""
 
 import sys
 from collections.abc import Callable
@@ -20,6 +20,9 @@ _ALL: tuple[Library, ...] = (
 _WITH_STREAMS = _ALL[:3]
 _WITH_CURRENT_STREAMS = _ALL[:2]
 _UNKNOWN = Library()
+
+BY_NAME = dict(zip(("torch", "cupy", "jax"), _ALL, strict=False))
+"""Those that `like` can name."""
 
 
 def library_of(kind: type) -> Library:

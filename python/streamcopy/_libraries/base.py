@@ -18,6 +18,22 @@ class Traits(NamedTuple):
     """What an array interface with no stream means."""
 
 
+class Maker(NamedTuple):
+    """How a library makes results on one side. The bindings take the fields by position."""
+
+    title: str
+    dtype_of: Callable[[Any], object]
+    """Its own dtype for a NumPy one, or None."""
+    keeps_layout: bool
+    wrap: Callable[[Any], object] | None = None
+    """Turns a DeviceArray, or a NumPy array, into its own. If None, it has the other three."""
+    empty: Callable[[tuple[int, ...], tuple[int, ...], Any], object] | None = None
+    """Takes a shape, dense strides in elements and a dtype."""
+    address: Callable[[Any], int] | None = None
+    stream: int | None = None
+    """The one in whose order `empty` allocates."""
+
+
 class Library:
     """The defaults are those of a library that we know nothing about."""
 
@@ -43,6 +59,16 @@ class Library:
     def has_missing(self, thing: Any) -> bool:
         """Whether it has entries with no value, which NumPy would turn into NaN."""
         return False
+
+    def has_arrays(self, on_host: bool) -> bool:
+        """Whether it can make results on that side. It may import the library."""
+        return False
+
+    def host_maker(self) -> Maker:
+        raise NotImplementedError
+
+    def device_maker(self, device: int) -> Maker:
+        raise NotImplementedError
 
     def stream_getter(self) -> Callable[[int], Any] | None:
         """Its own function from a device to the current stream: a handle, or an object with `ptr`.

@@ -1,6 +1,19 @@
+import importlib
 import sys
+from typing import Any
 
-from streamcopy._libraries.base import Library, Traits
+from streamcopy._libraries.base import Library, Maker, Traits
+
+
+def _dtype_of(dtype: Any) -> object:
+    jax = sys.modules["jax"]
+    known = dtype.isnative and hasattr(jax.numpy, dtype.name)
+    return dtype if known and jax.dtypes.canonicalize_dtype(dtype) == dtype else None
+
+
+def _maker(wrap: Any) -> Maker:
+    title = "JAX" if sys.modules["jax"].config.jax_enable_x64 else "JAX without jax_enable_x64"
+    return Maker(title, _dtype_of, False, wrap)
 
 
 class Jax(Library):
@@ -11,6 +24,20 @@ class Jax(Library):
 
     def traits(self, kind: type) -> Traits:
         return Traits(False)  # Its array interface has no stream, and blocks the host instead.
+
+    def has_arrays(self, on_host: bool) -> bool:
+        jax = importlib.import_module("jax")
+        try:
+            return bool(jax.local_devices(backend="cpu" if on_host else "gpu"))
+        except RuntimeError:
+            return False
+
+    def host_maker(self) -> Maker:
+        jax = sys.modules["jax"]
+        return _maker(lambda array: jax.device_put(array, jax.local_devices(backend="cpu")[0]))
+
+    def device_maker(self, device: int) -> Maker:
+        return _maker(sys.modules["jax"].numpy.from_dlpack)
 
     def keeper_of(self, handle: int, device: int) -> object:
         """It names a few streams in turn to DLPack producers. They live as long as its backend."""

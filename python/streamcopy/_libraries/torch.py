@@ -1,8 +1,10 @@
+import functools
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from streamcopy._libraries.base import Library, Traits
+from streamcopy._libraries.base import Library, Maker, Traits
 
 
 class Torch(Library):
@@ -25,6 +27,23 @@ class Torch(Library):
         check_memory(tensor, name)
         return tensor.detach(), tensor.untyped_storage()
 
+    def has_arrays(self, on_host: bool) -> bool:
+        torch = sys.modules.get("torch") or importlib.import_module("torch")
+        return on_host or _uses_cuda(torch) or torch.cuda.is_available()
+
+    def host_maker(self) -> Maker:
+        return Maker("PyTorch", _dtype_of, True, _from_numpy)
+
+    def device_maker(self, device: int) -> Maker:
+        torch = sys.modules["torch"]
+        torch.cuda.init()
+        # What compiled models allocate with. It skips the dispatcher, which takes as long again.
+        empty = torch._C._dynamo.guards._empty_strided_cuda
+        if device != torch._C._cuda_getDevice():
+            empty = functools.partial(_empty_on, device)
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        return Maker("PyTorch", _dtype_of, True, None, empty, torch.Tensor.data_ptr, stream)
+
     def stream_getter(self) -> Callable[[int], Any] | None:
         torch = sys.modules["torch"]
         return torch._C._cuda_getCurrentRawStream if _uses_cuda(torch) else None
@@ -46,6 +65,24 @@ def _uses_cuda(torch: Any) -> bool:
         return bool(torch.cuda.is_initialized())
     except AttributeError:  # Another thread is still importing it.
         return False
+
+
+@functools.lru_cache(64)
+def _dtype_of(dtype: Any) -> object:
+    torch = sys.modules["torch"]
+    theirs = vars(torch).get(dtype.name)
+    return theirs if dtype.isnative and isinstance(theirs, torch.dtype) else None
+
+
+def _empty_on(device: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> object:
+    return sys.modules["torch"].empty_strided(shape, strides, dtype=dtype, device=f"cuda:{device}")
+
+
+def _from_numpy(array: Any) -> object:
+    torch = sys.modules["torch"]
+    if array.dtype.kind == "c":
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_dtype_of(array.dtype))
 
 
 def _has_own_dispatch(kind: Any) -> bool:
