@@ -108,7 +108,7 @@ def test_cmake_dir_has_the_package():
         ("checkpoint", "6 tensors saved as they were, and loaded again"),
         ("double_buffer", "32 messages arrived intact"),
         ("embedding_gradient", "2048 gradients added"),
-        ("kv_cache_offload", "96 pages restored intact"),
+        ("kv_cache_offload", "3 sequences swapped out and back, intact"),
         ("prefetch_input_loop", "20 batches arrived intact"),
     ],
 )

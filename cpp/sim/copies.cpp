@@ -24,6 +24,7 @@ operand resolve(CUdeviceptr address, std::size_t nbytes) {
 
 /// Only the peer calls copy between two GPUs' pool or mapped memory without access to both.
 void require_access(const stream& lane, const operand& to, const operand& from) {
+  if (to.range && to.range->read_only) violation("a copy writes to a read-only registration");
   const auto on_a_gpu = [](const operand& each) {
     return each.range && each.range->kind <= memory_kind::pooled;
   };
@@ -87,6 +88,16 @@ CUresult copy_box(const Box& box, stream& lane, call_kind kind) {
 
 CUresult MemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t nbytes, CUstream handle) {
   return copy_range(dst, src, nbytes, find_stream(handle), call_kind::plain);
+}
+
+CUresult MemsetD8Async(CUdeviceptr dst, unsigned char value, size_t nbytes, CUstream handle) {
+  const operand to = resolve(dst, nbytes);
+  require(to.range != nullptr);
+  enqueue(find_stream(handle), {.run = [=] { std::memset(to.bytes, value, nbytes); },
+                                .touches = {to.range},
+                                .takes_slot = true});
+  log_call("cuMemsetD8Async", nbytes);
+  return CUDA_SUCCESS;
 }
 
 CUresult Memcpy3DAsync(const CUDA_MEMCPY3D* box, CUstream handle) {
@@ -162,6 +173,7 @@ symbols copy_symbols() {
   const streamcopy::detail::batch_call_12080 older = entry<batch_12080, true>::call;
   const streamcopy::detail::batch_call_13000 newer = entry<batch_13000, true>::call;
   return {SIM_SYMBOL(MemcpyAsync, 4000),
+          SIM_SYMBOL(MemsetD8Async, 3020),
           SIM_SYMBOL(Memcpy3DAsync, 3020),
           SIM_SYMBOL(MemcpyPeerAsync, 4000),
           SIM_SYMBOL(Memcpy3DPeerAsync, 4000),

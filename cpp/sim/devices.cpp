@@ -63,6 +63,17 @@ CUresult DevicePrimaryCtxRetain(CUcontext* handle, CUdevice device) {
   return CUDA_SUCCESS;
 }
 
+CUresult DevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+  *flags = 0;
+  *active = device_context(device).retained ? 1 : 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult DeviceGetPCIBusId(char* bus, int length, CUdevice device) {
+  std::snprintf(bus, static_cast<std::size_t>(length), "0000:%02x:00.0", device);
+  return CUDA_SUCCESS;
+}
+
 CUresult CtxGetCurrent(CUcontext* handle) {
   *handle = this_thread().depth > 0 ? reinterpret_cast<CUcontext>(&current_context()) : nullptr;
   return CUDA_SUCCESS;
@@ -131,6 +142,8 @@ symbols device_symbols() {
           SIM_HOST_SYMBOL(DeviceGetAttribute, 2000),
           SIM_HOST_SYMBOL(DeviceCanAccessPeer, 4000),
           SIM_HOST_SYMBOL(DevicePrimaryCtxRetain, 7000),
+          SIM_HOST_SYMBOL(DevicePrimaryCtxGetState, 7000),
+          SIM_HOST_SYMBOL(DeviceGetPCIBusId, 4010),
           SIM_HOST_SYMBOL(CtxGetCurrent, 4000),
           SIM_HOST_SYMBOL(CtxSetCurrent, 4000),
           SIM_HOST_SYMBOL(CtxPushCurrent, 4000),

@@ -37,12 +37,15 @@ class gpu {
     if (found == seen_.end() || address < found->second->address) {
       const std::scoped_lock lock{world().mutex};
       const auto range = find_allocation(address);
-      require(range && range->live && range->kind != memory_kind::registered,
+      require(range && range->live && range->device_address == range->address,
               CUDA_ERROR_ILLEGAL_ADDRESS);
       require(reaches(owner_, *range), CUDA_ERROR_ILLEGAL_ADDRESS);
       found = seen_.emplace(range->address + range->nbytes, range).first;
     }
-    require(nbytes <= found->first - address, CUDA_ERROR_ILLEGAL_ADDRESS);
+    if (const u64 room = found->first - address; nbytes > room) {  // Into the next registration.
+      require(found->second->kind == memory_kind::registered, CUDA_ERROR_ILLEGAL_ADDRESS);
+      at(found->first, nbytes - room);
+    }
     return found->second->backing + (address - found->second->address);
   }
 
@@ -75,6 +78,11 @@ class gpu {
   unsigned fetch_add(u64 address, unsigned amount) {
     auto& counter = place<unsigned>(address);
     return std::exchange(counter, counter + amount);
+  }
+
+  u64 claim(u64 address, u64 value) {
+    auto& word = place<u64>(address);
+    return word != 0 ? word : word = value;
   }
 
   /// Blocks run one after another, so a wait for one that has not started would never end.

@@ -113,29 +113,6 @@ CUresult MemFreeHost(void* address) {
   return release(reinterpret_cast<CUdeviceptr>(address), true);
 }
 
-CUresult MemHostRegister(void* pointer, size_t nbytes, unsigned) {
-  const auto address = reinterpret_cast<CUdeviceptr>(pointer);
-  require(!find_allocation(address), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
-  allocation range{memory_kind::registered,  address, nbytes, static_cast<char*>(pointer),
-                   current_context().device, 0,       true,   {}};
-  range.device_address =
-      reinterpret_cast<CUdeviceptr>(map_pages(range, PROT_NONE)) + (address % 4096);
-  world().allocations[address] = std::make_shared<allocation>(range);
-  range.kind = memory_kind::alias;
-  range.address = range.device_address;
-  world().allocations[range.address] = std::make_shared<allocation>(range);
-  return CUDA_SUCCESS;
-}
-
-CUresult MemHostUnregister(void* pointer) {
-  const auto found = find_allocation(reinterpret_cast<CUdeviceptr>(pointer));
-  require(found && found->kind == memory_kind::registered, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
-  drain_all();
-  world().allocations.erase(found->address);
-  world().allocations.erase(found->device_address);
-  return CUDA_SUCCESS;
-}
-
 // A pool is only its device, so the handle is that device's context.
 CUresult MemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
   unsafe_during_capture();
@@ -226,8 +203,6 @@ symbols memory_symbols() {
           SIM_SYMBOL(MemHostAlloc, 2020),
           SIM_SYMBOL(MemFree, 3020),
           SIM_SYMBOL(MemFreeHost, 2000),
-          SIM_SYMBOL(MemHostRegister, 6050),
-          SIM_SYMBOL(MemHostUnregister, 4000),
           SIM_SYMBOL(MemPoolCreate, 11020),
           SIM_SYMBOL(MemPoolSetAttribute, 11020),
           SIM_SYMBOL(MemPoolSetAccess, 11020),

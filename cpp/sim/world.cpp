@@ -27,6 +27,7 @@ machine* build_world() {
                       {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 1},
                       {CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS, 0},
                       {CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, 0},
+                      {CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, 1},
                       {CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS, 1},
                       {CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR, 1},
                       {CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES, 1}};
@@ -34,9 +35,10 @@ machine* build_world() {
   if (made->version >= atomics::first_driver) made->attributes[atomics::device_attribute] = 1;
   constexpr int host_numa_mapping = 141;
   if (made->version >= 12090) made->attributes[host_numa_mapping] = 1;
-  for (const char* name : {"fail_after", "fail_count", "fail_thread", "calls", "violations",
-                           "pinned_bytes", "device_bytes", "streams", "events", "contexts",
-                           "host_nodes", "drains", "logging", "noise_permille"}) {
+  for (const char* name :
+       {"fail_after", "fail_count", "fail_thread", "calls", "violations", "pinned_bytes",
+        "device_bytes", "streams", "events", "contexts", "host_nodes", "registered_bytes",
+        "other_kernels", "drains", "logging", "noise_permille"}) {
     made->knobs[name] = 0;
   }
   made->knobs["pinned_limit"] = made->knobs["device_limit"] = 16LL << 30;
@@ -96,8 +98,9 @@ CUresult get_error_string(CUresult, const char** text) {
 symbols all_symbols() {
   symbols all{{"cuGetErrorName", 6000, reinterpret_cast<void*>(get_error_name)},
               {"cuGetErrorString", 6000, reinterpret_cast<void*>(get_error_string)}};
-  for (auto* group : {device_symbols, memory_symbols, mapping_symbols, stream_symbols, copy_symbols,
-                      graph_symbols, kernel_symbols, mem_op_symbols}) {
+  for (auto* group :
+       {device_symbols, memory_symbols, mapping_symbols, registration_symbols, stream_symbols,
+        copy_symbols, graph_symbols, kernel_symbols, mem_op_symbols}) {
     std::ranges::copy(group(), std::back_inserter(all));
   }
   return all;
@@ -187,4 +190,15 @@ SIM_EXPORT void streamcopy_sim_take_log(void (*take)(const char*)) {
   const auto lines = std::exchange(sim::world().log, {});
   lock.unlock();
   for (const auto& line : lines) take(line.c_str());
+}
+
+// As much of NVML as tells whether the GPU is busy.
+SIM_EXPORT int nvmlInit_v2() { return 0; }
+
+SIM_EXPORT int nvmlDeviceGetHandleByPciBusId_v2(const char*, void**) { return 0; }
+
+SIM_EXPORT int nvmlDeviceGetUtilizationRates(void*, unsigned* percent) {
+  const std::scoped_lock lock{sim::world().mutex};
+  *percent = sim::world().knob("other_kernels") != 0 ? 100 : 0;
+  return 0;
 }

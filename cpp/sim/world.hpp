@@ -42,7 +42,7 @@ struct context {
 enum class memory_kind : std::uint8_t { device, pooled, managed, pinned, registered, alias };
 
 /// Device addresses are reserved and inaccessible, so a host access to one crashes as on a GPU.
-/// A registered range has a second, device address (an `alias`), as under WSL2.
+/// A registered range can have a second, device address (an `alias`), as under WSL2.
 struct allocation {
   memory_kind kind{};
   CUdeviceptr address{};
@@ -54,6 +54,7 @@ struct allocation {
   std::vector<std::shared_ptr<void>> mappings;
   bool mapped{};  ///< By the virtual memory calls. Only `readers` reach it.
   std::set<int> readers{};
+  bool read_only{};
 };
 
 struct marker {
@@ -220,6 +221,7 @@ struct entry<Function, NeedsHealthyContext> {
 symbols device_symbols();
 symbols memory_symbols();
 symbols mapping_symbols();
+symbols registration_symbols();
 symbols stream_symbols();
 symbols copy_symbols();
 symbols graph_symbols();

@@ -2,7 +2,7 @@
 #include "plan/add.hpp"
 #include "plan/schedule.hpp"
 #include "support.hpp"
-#include "support/cpus.hpp"
+#include "support/limits.hpp"
 
 #include <fstream>
 

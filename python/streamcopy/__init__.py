@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from streamcopy._core import (
     DeviceArray,
+    Registration,
     Stream,
     Transfer,
     add_rows,
@@ -25,6 +26,7 @@ from streamcopy._core import (
     keep_alive,
     memcpy_async,
     pinned_empty,
+    register,
     to_device,
     to_device_batch,
     to_host,
@@ -56,6 +58,7 @@ __all__ = [
     "MemoryBarrier",
     "Plan",
     "Prefetcher",
+    "Registration",
     "Setting",
     "Stats",
     "Stream",
@@ -83,6 +86,7 @@ __all__ = [
     "memcpy_async",
     "pinned_empty",
     "prefetch",
+    "register",
     "settings",
     "stats",
     "to_device",

@@ -72,6 +72,17 @@ class DeviceArray:
     def __jax_array__(self) -> Any: ...
     def __array__(self, *args: object, **kwargs: object) -> NoReturn: ...
 
+@final
+class Registration:
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def closed(self) -> bool: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Registration: ...
+    def __exit__(self, *args: object) -> None: ...
+
+def register(buffer: _Operand) -> Registration: ...
 def copy(
     dst: _Operand,
     src: _Operand,
@@ -131,6 +142,7 @@ def copy_batch(
     *,
     read: _Read = "auto",
     use_kernel: bool | None = None,
+    wait_producer: bool = True,
 ) -> Transfer: ...
 def explain_batch(
     dsts: Iterable[_Operand],
@@ -139,6 +151,7 @@ def explain_batch(
     *,
     read: _Read = "auto",
     use_kernel: bool | None = None,
+    wait_producer: bool = True,
 ) -> Plan: ...
 def copy_rows(
     dst: _Operand,
@@ -147,7 +160,9 @@ def copy_rows(
     *,
     dst_index: _Operand = None,
     src_index: _Operand = None,
+    axis: int = 0,
     use_kernel: bool | None = None,
+    wait_producer: bool = True,
 ) -> Transfer: ...
 def explain_rows(
     dst: _Operand,
@@ -156,7 +171,9 @@ def explain_rows(
     *,
     dst_index: _Operand = None,
     src_index: _Operand = None,
+    axis: int = 0,
     use_kernel: bool | None = None,
+    wait_producer: bool = True,
 ) -> Plan: ...
 def add_rows(
     dst: _Operand,

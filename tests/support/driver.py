@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
 
 from streamcopy import _system
+from support import simulator
 
 VERSIONS = {
     "cuStreamBeginCapture": 10010,
@@ -65,7 +66,8 @@ def wait_for(waiter, producer):
 
 @contextmanager
 def registered(array):
-    call("cuMemHostRegister", c_void_p(array.ctypes.data), c_size_t(array.nbytes), c_uint(3))
+    with simulator.with_second_addresses():
+        call("cuMemHostRegister", c_void_p(array.ctypes.data), c_size_t(array.nbytes), c_uint(3))
     try:
         yield array
     finally:

@@ -31,6 +31,19 @@ def knobs(**values):
             knob(name, value)
 
 
+@contextmanager
+def with_second_addresses():
+    """On the simulator, what is registered meanwhile has another address on the device."""
+    same_addresses = 91
+    if _system.driver().simulated:
+        knob("clear_attribute", same_addresses)
+    try:
+        yield
+    finally:
+        if _system.driver().simulated:
+            knob("set_attribute", same_addresses)
+
+
 def set_timing(route, latency_ns=2000, bytes_per_ns=50):
     number = ["plain", "overlap", "batch"].index(route)
     _library().streamcopy_sim_set_timing(number, latency_ns, bytes_per_ns)

@@ -74,7 +74,8 @@ struct rows {
 
 /// Copies row `src.index[i]` to row `dst.index[i]`. Host indices are checked for range, repeats
 /// and dependence before anything is queued. A device index that is out of range skips its row and
-/// makes `transfer::wait` throw; repeats among device indices are not detected.
+/// makes `transfer::wait` throw. A row that a device index names twice gets one of its sources,
+/// whole.
 STREAMCOPY_API transfer copy_rows(const rows& dst, const rows& src, std::size_t row_bytes,
                                   stream_ref stream, batch_options options = {});
 

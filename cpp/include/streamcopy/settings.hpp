@@ -30,6 +30,7 @@ enum class setting : std::uint8_t {
   upload_kernel_blocks,
   download_kernel_blocks,
   host_cache,
+  register_chunk,
 };
 
 /// Where a value came from. A later one wins.

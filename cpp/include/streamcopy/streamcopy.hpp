@@ -6,9 +6,11 @@
 #include <streamcopy/copy.hpp>
 #include <streamcopy/device.hpp>
 #include <streamcopy/error.hpp>
+#include <streamcopy/layers.hpp>
 #include <streamcopy/mem_ops.hpp>
 #include <streamcopy/memcpy.hpp>
 #include <streamcopy/memory.hpp>
+#include <streamcopy/registration.hpp>
 #include <streamcopy/settings.hpp>
 #include <streamcopy/stream.hpp>
 #include <streamcopy/transfer.hpp>

@@ -23,6 +23,8 @@ struct buffer_id {
 struct dimension {
   std::size_t extent{};
   std::ptrdiff_t stride_bytes{};
+
+  friend bool operator==(const dimension&, const dimension&) = default;
 };
 
 /// Host or device memory: a run of `run_bytes` at each point of a grid, outermost dimension

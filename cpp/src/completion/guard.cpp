@@ -42,6 +42,10 @@ void leak(owner held) {
 guard::guard(const stream_scope& stream, owner held, std::span<const dependency> after)
     : follower{stream} {
   for (const auto& earlier : after) follow(earlier);
+  // First of the pair, so that whoever sees the memory unused also sees `held` let go.
+  if (!stream.uses().empty()) {
+    held = both(std::make_shared<std::vector<owner>>(stream.uses()), std::move(held));
+  }
   if (!own_lane()) {
     give_to_graph(stream, std::move(held));
   } else if (own_lane()->standing.owes) {

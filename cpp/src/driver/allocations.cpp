@@ -61,15 +61,13 @@ void unmap(const raw_memory& memory) {
   cu().MemAddressFree.raw(address_of(memory.base), memory.nbytes);
 }
 
-/// A primary context, because pinned memory dies with the context that it came from. A thread
-/// with none borrows one that exists, instead of making one on device 0.
+}  // namespace
+
 int device_for_host_memory() {
   CUcontext context = nullptr;
   cu().CtxGetCurrent(&context);
   return context != nullptr ? current_device() : first_device_in_use();
 }
-
-}  // namespace
 
 raw_memory allocate_host(std::size_t nbytes) {
   const device_scope scope{device_for_host_memory()};

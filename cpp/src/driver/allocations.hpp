@@ -17,6 +17,10 @@ struct raw_memory {
   bool mapped{};
 };
 
+/// Whose primary context pins, since pinned memory dies with the context that it came from. A
+/// thread with none borrows one that exists, instead of making one on device 0.
+[[nodiscard]] int device_for_host_memory();
+
 /// Pinned for all devices.
 [[nodiscard]] raw_memory allocate_host(std::size_t nbytes);
 

@@ -8,7 +8,9 @@
 
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <optional>
+#include <vector>
 
 struct CUctx_st;
 
@@ -100,6 +102,12 @@ class stream_scope : immovable {
   /// Throws if the stream captures, naming what was tried.
   void refuse_capture(const char* what) const;
 
+  /// Marks of the registered memory that the call has looked at. Its guard holds them.
+  void add_use(std::shared_ptr<const void> use) const { uses_.push_back(std::move(use)); }
+  [[nodiscard]] const std::vector<std::shared_ptr<const void>>& uses() const noexcept {
+    return uses_;
+  }
+
  private:
   stream_ref stream_;
   relaxed_mode relaxed_;
@@ -107,6 +115,7 @@ class stream_scope : immovable {
   context_scope current_;
   bool capturing_;
   mutable std::optional<std::uint64_t> id_;
+  mutable std::vector<std::shared_ptr<const void>> uses_;
 };
 
 /// Whether the stream captures; its context must be current. Throws for the legacy stream while a

@@ -1,6 +1,7 @@
 #include "driver/copies.hpp"
 
 #include "driver/api.hpp"
+#include "driver/pins.hpp"
 #include "support/message.hpp"
 
 #include <algorithm>
@@ -50,9 +51,41 @@ Parameters describe(const box& what, CUmemorytype dst_type, CUmemorytype src_typ
   return described;
 }
 
-}  // namespace
+/// A piece's parts between seams.
+void cut_at_seams(piece rest, std::vector<piece>& parts) {
+  while (rest.nbytes > 0) {
+    const std::size_t nbytes =
+        bytes_before_seam(rest.src, bytes_before_seam(rest.dst, rest.nbytes));
+    parts.push_back({rest.dst, rest.src, nbytes});
+    rest = {static_cast<std::byte*>(rest.dst) + nbytes,
+            static_cast<const std::byte*>(rest.src) + nbytes, rest.nbytes - nbytes};
+  }
+}
 
-void submit(const piece& what, route how, CUstream stream) {
+bool meets_seam(const box& what) {
+  const auto on_side = [&](const void* first, box::spacing apart) {
+    const std::size_t rows = ((what.slices - 1) * apart.rows_a_slice) + what.rows - 1;
+    const std::size_t nbytes = (rows * apart.pitch_bytes) + what.first.nbytes;
+    return bytes_before_seam(first, nbytes) < nbytes;
+  };
+  return on_side(what.first.dst, what.dst) || on_side(what.first.src, what.src);
+}
+
+std::array<box, 2> halves_of(const box& whole) {
+  std::array halves{whole, whole};
+  const auto extent = whole.slices > 1 ? &box::slices : &box::rows;
+  const std::size_t half = whole.*extent / 2;
+  const auto offset = [&](box::spacing apart) {
+    return half * apart.pitch_bytes * (whole.slices > 1 ? apart.rows_a_slice : 1);
+  };
+  halves[0].*extent = half;
+  halves[1].*extent -= half;
+  halves[1].first.dst = static_cast<std::byte*>(whole.first.dst) + offset(whole.dst);
+  halves[1].first.src = static_cast<const std::byte*>(whole.first.src) + offset(whole.src);
+  return halves;
+}
+
+void submit_whole(const piece& what, route how, CUstream stream) {
   CUdeviceptr dst = address_of(what.dst);
   CUdeviceptr src = address_of(what.src);
   std::size_t nbytes = what.nbytes;
@@ -65,7 +98,32 @@ void submit(const piece& what, route how, CUstream stream) {
   }
 }
 
+}  // namespace
+
+void submit(const piece& what, route how, CUstream stream) {
+  if (!any_seams()) {
+    submit_whole(what, how, stream);
+    return;
+  }
+  std::vector<piece> parts;
+  cut_at_seams(what, parts);
+  for (const piece& each : parts) submit_whole(each, how, stream);
+}
+
+void submit_zeros(std::span<std::byte> memory, CUstream stream) {
+  cu().MemsetD8Async(CUdeviceptr{address_of(memory.data())}, std::uint8_t{0}, memory.size(),
+                     stream);
+}
+
 void submit_batch(std::span<const piece> pieces, std::size_t overlap_threshold, CUstream stream) {
+  std::vector<piece> parts;
+  if (any_seams()) {
+    for (const piece& each : pieces) cut_at_seams(each, parts);
+    for (pieces = parts; pieces.size() > most_pieces_a_call;
+         pieces = pieces.subspan(most_pieces_a_call)) {
+      submit_batch(pieces.first(most_pieces_a_call), overlap_threshold, stream);
+    }
+  }
   std::vector<CUdeviceptr> addresses(2 * pieces.size());  // The destinations, then the sources.
   std::vector<std::size_t> sizes(pieces.size());
   std::array<CUmemcpyAttributes, 2> attributes{};
@@ -97,6 +155,14 @@ void submit_to_peer(const piece& what, int dst_device, int src_device, CUstream 
 
 void submit_box(const box& what, const memory_facts& dst, const memory_facts& src,
                 CUstream stream) {
+  if ((dst.has_seams || src.has_seams) && meets_seam(what)) {
+    if (what.rows * what.slices == 1) {
+      submit(what.first, route::plain, stream);
+    } else {
+      for (const box& each : halves_of(what)) submit_box(each, dst, src, stream);
+    }
+    return;
+  }
   const auto type_of = [](const memory_facts& facts) {
     return on_host(facts.kind) ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_UNIFIED;
   };

@@ -14,6 +14,9 @@ namespace streamcopy::detail {
 /// Queues one range by a given route.
 void submit(const piece& what, route how, stream_handle stream);
 
+/// Clears device memory.
+void submit_zeros(std::span<std::byte> memory, stream_handle stream);
+
 inline constexpr std::size_t most_pieces_a_call = 8192;  // The driver can crash at about 52,000.
 
 /// Queues at most that many non-empty pieces in one batch call, each flagged by its own size.

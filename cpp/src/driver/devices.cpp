@@ -32,6 +32,8 @@ device_traits read_traits(int device) {
           .maps_device_memory = has(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED),
           .maps_host_memory = maps_host_memory,
           .reaches_pageable_memory = has(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS),
+          .keeps_registered_addresses =
+              has(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM),
           .mem_ops = {has(CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS),
                       has(CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR),
                       has(CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES),

@@ -16,6 +16,7 @@ struct device_traits {
   bool maps_device_memory{};  ///< By the virtual memory calls,
   bool maps_host_memory{};    ///< which free without waiting for the GPU.
   bool reaches_pageable_memory{};
+  bool keeps_registered_addresses{};  ///< Registered memory has the same address on the device.
   mem_op_features mem_ops{};
 };
 

@@ -19,6 +19,8 @@
   X(DeviceGetAttribute, 2000)               \
   X(DeviceCanAccessPeer, 4000)              \
   X(DevicePrimaryCtxRetain, 7000)           \
+  X(DevicePrimaryCtxGetState, 7000)         \
+  X(DeviceGetPCIBusId, 4010)                \
   X(CtxGetCurrent, 4000)                    \
   X(CtxSetCurrent, 4000)                    \
   X(CtxPushCurrent, 4000)                   \
@@ -32,6 +34,8 @@
   X(MemFree, 3020)                          \
   X(MemHostAlloc, 2020)                     \
   X(MemFreeHost, 2000)                      \
+  X(MemHostRegister, 6050)                  \
+  X(MemHostUnregister, 4000)                \
   X(MemPoolCreate, 11020)                   \
   X(MemPoolSetAttribute, 11020)             \
   X(MemPoolSetAccess, 11020)                \
@@ -48,6 +52,7 @@
   X(MemSetAccess, 10020)                    \
   X(PointerGetAttributes, 7000)             \
   X(MemcpyAsync, 4000)                      \
+  X(MemsetD8Async, 3020)                    \
   X(Memcpy3DAsync, 3020)                    \
   X(MemcpyPeerAsync, 4000)                  \
   X(Memcpy3DPeerAsync, 4000)                \

@@ -15,7 +15,8 @@ constexpr std::size_t most_ops_a_call = 255;
 /// Checks operations and puts them in the driver's form.
 class encoder {
  public:
-  explicit encoder(int device) : features_{supported_mem_ops(device)} {}
+  explicit encoder(const stream_scope& stream)
+      : stream_{stream}, features_{supported_mem_ops(stream.device())} {}
 
   [[nodiscard]] CUstreamBatchMemOpParams encode(const mem_op& op, std::size_t index) {
     index_ = index;
@@ -47,7 +48,7 @@ class encoder {
     require(!target.wide || features_.wide_values, "a 64-bit operation",
             "CAN_USE_64_BIT_STREAM_MEM_OPS");
     if (!last_.covers(address, width)) {
-      last_ = inspect(address, width, name);
+      last_ = inspect({stream_, true}, address, width, name);
       if (last_.kind == memory_kind::managed || !last_.mapped) {
         refuse(name, " has a target in ", last_.mapped ? "managed" : "pageable or unmapped",
                " memory; use device memory or pinned_empty");
@@ -128,6 +129,7 @@ class encoder {
     params.flushRemoteWrites.operation = CU_STREAM_MEM_OP_FLUSH_REMOTE_WRITES;
   }
 
+  const stream_scope& stream_;
   mem_op_features features_;
   memory_facts last_;
   std::size_t index_{};
@@ -139,8 +141,8 @@ struct encoded_mem_ops::operation {
   CUstreamBatchMemOpParams params;
 };
 
-encoded_mem_ops::encoded_mem_ops(std::span<const mem_op> ops, int device) {
-  encoder checker{device};
+encoded_mem_ops::encoded_mem_ops(std::span<const mem_op> ops, const stream_scope& stream) {
+  encoder checker{stream};
   operations_.reserve(ops.size());
   for (const auto& op : ops) operations_.push_back({checker.encode(op, operations_.size())});
 }

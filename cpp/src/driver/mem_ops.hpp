@@ -12,7 +12,7 @@ namespace streamcopy::detail {
 /// Memory operations in the driver's form. A bad or unsupported one throws when it is made.
 class encoded_mem_ops : immovable {
  public:
-  encoded_mem_ops(std::span<const mem_op> ops, int device);
+  encoded_mem_ops(std::span<const mem_op> ops, const stream_scope& stream);
   ~encoded_mem_ops();
 
   void submit(const stream_scope& stream);

@@ -2,13 +2,13 @@
 
 #include "driver/api.hpp"
 #include "driver/devices.hpp"
+#include "driver/pins.hpp"
 #include "support/basics.hpp"
 #include "support/message.hpp"
 
 #include <array>
 
 namespace streamcopy::detail {
-namespace {
 
 memory_facts look_up(std::uintptr_t address) {
   unsigned type = 0;
@@ -42,14 +42,20 @@ memory_facts look_up(std::uintptr_t address) {
   return facts;
 }
 
-}  // namespace
-
-memory_facts inspect(std::uintptr_t address, std::size_t nbytes, operand_name name,
+memory_facts inspect(intent use, std::uintptr_t address, std::size_t nbytes, operand_name name,
                      bool on_device) {
   if (address == 0) refuse(name, " is a null address with ", nbytes, " bytes; pass real memory");
   if (address + nbytes < address)
     refuse(name, " has ", nbytes, " bytes, more than memory can hold");
-  const memory_facts facts = look_up(address);
+  const pinned_span ours = use_pins(use.stream, address, nbytes, use.writes);
+  if (ours.found == pinned_span::state::unusable) return {.partly_pinned = true};
+  memory_facts facts = look_up(address);
+  if (ours.has_seams) {  // A kernel crosses them only if the device's addresses are the host's.
+    facts.begin = ours.begin;
+    facts.end = ours.end;
+    facts.mapped = facts.mapped && facts.device_offset == 0;
+    facts.has_seams = true;
+  }
   if (facts.kind == memory_kind::pageable) {
     if (!on_device) return facts;
     if (traits_of(current_device()).reaches_pageable_memory) return {.device_writes = true};
@@ -74,7 +80,8 @@ const memory_facts& memory_cache::find(std::uintptr_t address, std::size_t nbyte
   if (candidate != known_.end() && candidate->second.covers(address, nbytes)) {
     return candidate->second;
   }
-  const memory_facts facts = detail::inspect(address, nbytes, name, on_device);
+  const memory_facts facts = detail::inspect(use_, address, nbytes, name, on_device);
+  if (facts.has_seams) return joined_.emplace_front(facts);
   if (facts.kind != memory_kind::pageable)
     return known_.try_emplace(facts.end, facts).first->second;
   if (facts.device_writes) return system_memory;

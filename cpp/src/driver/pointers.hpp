@@ -1,5 +1,6 @@
 #pragma once
 
+#include "driver/context.hpp"
 #include "support/memory_facts.hpp"
 #include "support/message.hpp"
 
@@ -7,20 +8,33 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <forward_list>
 #include <map>
 #include <optional>
 
 namespace streamcopy::detail {
 
-/// What the driver knows of a range. Throws for a null address, for a range that runs off device
-/// memory, and for pageable memory that was said to be `on_device` but that no GPU can reach.
-[[nodiscard]] memory_facts inspect(std::uintptr_t address, std::size_t nbytes, operand_name name,
-                                   bool on_device = false);
+/// The driver's own answer for one address.
+[[nodiscard]] memory_facts look_up(std::uintptr_t address);
+
+/// The call that is to use some memory, and how.
+struct intent {
+  const stream_scope& stream;
+  bool writes;
+};
+
+/// What a call needs to know of a range. Throws for a null address, for a range that runs off
+/// device memory, and for pageable memory that was said to be `on_device` but that no GPU can
+/// reach.
+[[nodiscard]] memory_facts inspect(intent use, std::uintptr_t address, std::size_t nbytes,
+                                   operand_name name, bool on_device = false);
 
 /// `inspect` for many ranges, asking the driver once an allocation. Ranges of one allocation get
 /// the same object, which lives as long as the cache.
 class memory_cache {
  public:
+  explicit memory_cache(intent use) : use_{use} {}
+
   [[nodiscard]] const memory_facts& inspect(std::uintptr_t address, std::size_t nbytes,
                                             const operand_name& name, bool on_device = false) {
     if (!last_->covers(address, nbytes)) last_ = &find(address, nbytes, name, on_device);
@@ -31,6 +45,8 @@ class memory_cache {
   const memory_facts& find(std::uintptr_t address, std::size_t nbytes, operand_name name,
                            bool on_device);
 
+  intent use_;
+  std::forward_list<memory_facts> joined_;
   std::map<std::uintptr_t, memory_facts> known_;  // By the end of the allocation.
   const memory_facts* last_{&pageable_memory};
 };

@@ -6,6 +6,7 @@
 #include "kernels/add_grouped.hpp"
 #include "kernels/copy.hpp"
 #include "kernels/planes.hpp"
+#include "kernels/rows.hpp"
 #include "kernels/views.hpp"
 
 // X(name, arguments): every kernel, by module. Its body is the overload of `run` for the arguments.

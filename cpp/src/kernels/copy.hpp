@@ -24,15 +24,6 @@ struct few_pieces_arguments {
   job pieces[most];
 };
 
-struct rows_arguments {
-  row_side dst;
-  row_side src;
-  u64 count;
-  u64 row_bytes;
-  u64 segment_bytes;
-  u64 bad_index;  // Receives the position + 1 of an index that is out of range.
-};
-
 struct load_arguments {
   unsigned rounds;
 };
@@ -123,24 +114,6 @@ STREAMCOPY_DEVICE void run(Gpu& gpu, const few_pieces_arguments& arguments, thre
     }
     at -= (whole.nbytes + segment - 1) / segment * segment;
   }
-}
-
-template <class Gpu>
-STREAMCOPY_DEVICE void run(Gpu& gpu, const rows_arguments& arguments, thread_place me) {
-  const u64 segment = arguments.segment_bytes;
-  const u64 segments = (arguments.row_bytes + segment - 1) / segment;
-  copy_jobs(gpu, arguments.count * segments, me, [&](u64 i) {
-    const u64 position = i / segments;
-    const u64 to = row_at(gpu, arguments.dst, position);
-    const u64 from = row_at(gpu, arguments.src, position);
-    if (to >= arguments.dst.rows || from >= arguments.src.rows) {
-      gpu.store(arguments.bad_index, position + 1);
-      return job{};
-    }
-    const u64 offset = i % segments * segment;
-    return job{arguments.dst.address(to) + offset, arguments.src.address(from) + offset,
-               least(arguments.row_bytes - offset, segment)};
-  });
 }
 
 /// Keeps the SMs busy for the tuner. It touches no memory.

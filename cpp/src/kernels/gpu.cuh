@@ -65,7 +65,14 @@ struct gpu {
     return atomicAdd(global<unsigned>(address), amount);
   }
 
-  /// Waits for such a counter. After its next barrier, the block sees what those that added wrote.
+  /// Atomically sets a word of global memory if it is zero. Returns what it has now.
+  STREAMCOPY_DEVICE u64 claim(u64 address, u64 value) {
+    const u64 before = atomicCAS(global<u64>(address), 0, value);
+    return before != 0 ? before : value;
+  }
+
+  /// Waits for a counter of `fetch_add`. After its next barrier, the block sees what those that
+  /// added wrote.
   STREAMCOPY_DEVICE void await_count(u64 address, unsigned count) {
     while (*global<volatile unsigned>(address) < count) __nanosleep(50);
     __threadfence();

@@ -9,8 +9,6 @@
 namespace streamcopy::detail {
 namespace {
 
-constexpr std::size_t most_runs_compared = 4 * mib;
-
 /// True for views such as two columns of one table: all strides share a period, and the runs sit
 /// in different parts of it.
 bool interleaved(const layout& what) {
@@ -39,18 +37,21 @@ bool runs_are_disjoint(const layout& what) {
 
 }  // namespace
 
-void refuse_repeated_destination(const layout& what, operand_name dst) {
-  if (what.contiguous()) return;
-  layout ordered = what;
-  ordered.arrange(side::dst);
-  std::size_t inner_bytes = ordered.run_bytes;
-  for (const auto& each : std::views::reverse(ordered.axes)) {
+std::optional<overlapping_step> self_overlap(layout what) {
+  what.arrange(side::dst);
+  std::size_t inner_bytes = what.run_bytes;
+  for (const auto& each : std::views::reverse(what.axes)) {
     const auto stride = static_cast<std::size_t>(each.dst_stride);
-    if (stride < inner_bytes) {
-      refuse(dst, " overlaps itself: it steps ", stride, " bytes over a span of ", inner_bytes,
-             "; write to a view in which each element has its own memory");
-    }
+    if (stride < inner_bytes) return {{stride, inner_bytes}};
     inner_bytes += stride * (each.extent - 1);
+  }
+  return {};
+}
+
+void refuse_repeated_destination(const layout& what, operand_name dst) {
+  if (const auto found = what.contiguous() ? std::nullopt : self_overlap(what)) {
+    refuse(dst, " overlaps itself: it steps ", found->step_bytes, " bytes over a span of ",
+           found->span_bytes, "; write to a view in which each element has its own memory");
   }
 }
 

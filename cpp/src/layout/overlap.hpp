@@ -11,6 +11,16 @@ inline void refuse_read_only(const view& dst, operand_name name) {
   if (dst.read_only) refuse(name, " was made from const memory; pass writable memory");
 }
 
+inline constexpr std::size_t most_runs_compared = 4 * mib;
+
+struct overlapping_step {
+  std::size_t step_bytes;
+  std::size_t span_bytes;
+};
+
+/// An axis of the destination that steps over less than the axes within it span.
+[[nodiscard]] std::optional<overlapping_step> self_overlap(layout what);
+
 /// Throws if the destination has two elements in one place, as a broadcast view has.
 void refuse_repeated_destination(const layout& what, operand_name dst);
 

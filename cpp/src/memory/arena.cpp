@@ -1,5 +1,7 @@
 #include "memory/arena.hpp"
 
+#include "support/huge_pages.hpp"
+
 #include <algorithm>
 #include <bit>
 #include <iterator>
@@ -42,6 +44,7 @@ arena::range arena::take(std::size_t nbytes) {
 
 std::size_t arena::slab_bytes_for(std::size_t nbytes) const noexcept {
   if (nbytes <= usual_slab_bytes_) return usual_slab_bytes_;
+  if (nbytes >= exact_from_bytes) return round_up(nbytes, huge_page_bytes);
   return round_up(nbytes, std::bit_floor(nbytes) / 16);  // Few sizes, so that slabs get reused.
 }
 
@@ -126,6 +129,12 @@ std::optional<raw_memory> arena::remove_unused(bool only_mapped) {
     return slab;
   }
   return {};
+}
+
+bool arena::has_unused() {
+  const std::scoped_lock lock{mutex_};
+  merge_recent();
+  return by_size_.lower_bound({usual_slab_bytes_, nullptr}) != by_size_.end();
 }
 
 std::vector<raw_memory> arena::slabs() {

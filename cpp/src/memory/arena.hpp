@@ -20,6 +20,8 @@ namespace streamcopy::detail {
 class arena : immovable {
  public:
   static constexpr std::size_t alignment = 256;
+  /// From here on a slab is as large as its request, in whole huge pages.
+  static constexpr std::size_t exact_from_bytes = 256 * mib;
 
   using range = std::span<std::byte>;
 
@@ -39,6 +41,8 @@ class arena : immovable {
 
   /// Gives up the smallest slab with nothing taken.
   [[nodiscard]] std::optional<raw_memory> remove_unused(bool only_mapped);
+
+  [[nodiscard]] bool has_unused();
 
   /// Whether some bytes lie within one slab.
   [[nodiscard]] bool has(std::uintptr_t address, std::size_t nbytes);

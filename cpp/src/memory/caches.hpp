@@ -51,6 +51,10 @@ class cache : immovable {
 
 void empty_caches(freeing how);
 
+/// For `cache::tidy`: runs `free`, which may block, if the GPUs have been idle for about a second.
+/// Returns whether to ask again.
+bool when_idle(const std::function<void()>& free);
+
 /// Call it when memory has become idle. It calls no CUDA function, and is cheap.
 void tidy_soon() noexcept;
 

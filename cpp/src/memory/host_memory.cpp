@@ -1,8 +1,11 @@
 #include "memory/host_memory.hpp"
 
+#include "driver/devices.hpp"
 #include "driver/wait_gate.hpp"
+#include "memory/pin_set.hpp"
 #include "memory/slab_pool.hpp"
 #include "support/config.hpp"
+#include "support/huge_pages.hpp"
 #include "support/message.hpp"
 
 #include <streamcopy/error.hpp>
@@ -15,11 +18,52 @@ namespace streamcopy {
 namespace detail {
 namespace {
 
-struct pinned_source {
+/// The driver finds and clears its pages on one core, so large slabs are ours, and registered.
+class pinned_source {
+ public:
   static constexpr bool tidied = true;
 
-  static raw_memory obtain(std::size_t nbytes) { return map_host(nbytes); }
-  static void release(const raw_memory& slab) { free_host(slab); }
+  static raw_memory obtain(std::size_t nbytes) {
+    if (nbytes < arena::exact_from_bytes || !keeps_addresses()) return map_host(nbytes);
+    const auto pages = map_touched_pages(nbytes);
+    if (!pages) return {};
+    try {
+      auto pinned = std::make_unique<pin_set>(pages.get(), nbytes, pages);
+      const std::scoped_lock lock{registered().first};
+      registered().second[pages.get()] = std::move(pinned);
+      return {pages.get(), nbytes};
+    } catch (const out_of_memory&) {
+      return {};
+    } catch (const cuda_error&) {  // Some sandboxes register nothing.
+      return map_host(nbytes);
+    }
+  }
+
+  static void release(const raw_memory& slab) {
+    std::unique_lock lock{registered().first};
+    auto found = registered().second.extract(slab.base);
+    lock.unlock();
+    if (!found) {
+      free_host(slab);
+      return;
+    }
+    found = {};
+    // If that fails, it is tried again as for any dropped registration.
+    destroy_relaxed(
+        [&] { unpin_unclaimed(address_of(slab.base), address_of(slab.base) + slab.nbytes); });
+  }
+
+ private:
+  using table = std::pair<std::mutex, std::map<std::byte*, std::unique_ptr<pin_set>>>;
+
+  static table& registered() { return immortal<table>(); }
+
+  static bool keeps_addresses() {
+    for (int device = 0; device < driver().device_count; ++device) {
+      if (!traits_of(device).keeps_registered_addresses) return false;
+    }
+    return true;
+  }
 };
 
 struct pageable_source {
@@ -51,7 +95,14 @@ class host_cache final : public cache {
   }
 
   void empty(freeing how) override { pool.shrink_to(0, how); }
-  bool tidy() override { return pool.tidy(configured(Limit)); }
+  bool tidy() override {
+    const std::size_t limit = configured(Limit);
+    if (pool.tidy(limit)) return true;
+    // What is left was registered, or the driver could not map it.
+    return pool.idle_bytes() > limit && pool.slabs().has_unused() && when_idle([&] {
+             pool.shrink_to(pool.slabs().taken_bytes() + limit, freeing::blocking);
+           });
+  }
 
  private:
   /// Sizes that keep growing never fit what is cached, so it must not pile up behind them.
@@ -62,7 +113,7 @@ class host_cache final : public cache {
     const std::size_t keep_bytes = std::min(most_bytes - added, taken + configured(Limit));
     pool.shrink_to(keep_bytes, freeing::quiet);
     if (pool.slabs().capacity_bytes() <= keep_bytes) return;
-    // Memory that the driver could not map. Pinning is about to hold up other threads anyway.
+    // Memory that is not mapped. Pinning is about to hold up other threads anyway.
     if (const blocking_permit permit; permit) pool.shrink_to(keep_bytes, freeing::blocking);
   }
 

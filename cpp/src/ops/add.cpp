@@ -41,8 +41,8 @@ class addition {
       : stream_{stream},
         device_{stream.device()},
         row_bytes_{checked_row_bytes(format)},
-        dst_{dst, row_bytes_, "dst", "dst_index"},
-        src_{src, row_bytes_, "src", "src_index"} {
+        dst_{dst, row_bytes_, side::dst, stream},
+        src_{src, row_bytes_, side::src, stream} {
     check_pairing(dst_, src_, row_bytes_);
     const bool has_work = dst_.selected() > 0 && row_bytes_ > 0;
     if (has_work) check_memory();

@@ -28,8 +28,12 @@ namespace {
 class pair_reader {
  public:
   /// Without `fresh`, the destinations may be anywhere.
-  pair_reader(request& asked, const call_facts& facts, bool fresh)
-      : asked_{asked}, facts_{facts}, fresh_{fresh} {}
+  pair_reader(request& asked, const call_facts& facts, const stream_scope& stream, bool fresh)
+      : asked_{asked},
+        facts_{facts},
+        fresh_{fresh},
+        dst_memory_{{stream, true}},
+        src_memory_{{stream, false}} {}
 
   void add(const view& dst, const view& src, std::size_t i) {
     const operand_name dst_name{"dsts", i};
@@ -57,7 +61,7 @@ class pair_reader {
         return;
       }
       runs_ += nbytes / pair.run_bytes;
-      if (runs_ > most_runs) {
+      if (runs_ > most_runs_as_pieces) {
         refuse(src_name, " and ", dst_name, " are views of ", nbytes / pair.run_bytes,
                " separate runs, too many for a batch; copy them on their own");
       }
@@ -73,8 +77,6 @@ class pair_reader {
   std::vector<buffer_use> uses;
 
  private:
-  static constexpr std::size_t most_runs = 16 * mib;
-
   static const memory_facts* locate(memory_cache& memory, byte_range range, const view& operand,
                                     operand_name name) {
     return &memory.inspect(operand.data != nullptr ? range.begin : 0, range.nbytes, name,
@@ -105,7 +107,7 @@ transfer copy_batch(std::span<const view> dsts, std::span<const view> srcs, stre
       stream, dsts.empty() ? std::nullopt : implied_device(stream, dsts[0].data, srcs[0].data)};
   const call_facts facts = gather_facts(scope, options.kernel);
   request asked{terms_of(options), facts, dsts.size()};
-  pair_reader pairs{asked, facts, false};
+  pair_reader pairs{asked, facts, scope, false};
   for (std::size_t i = 0; i < dsts.size(); ++i) pairs.add(dsts[i], srcs[i], i);
   pairs.refuse_dependence();
   return run_batch(asked, facts, scope, options, std::move(pairs.uses), "streamcopy.copy_batch");
@@ -137,7 +139,7 @@ batch_upload to_device_batch(std::span<const view> srcs, stream_ref stream,
                       .wait_producer = options.copy.wait_producer};
   const call_facts facts = gather_facts(scope, batch.kernel);
   request asked{terms_of(batch), facts, srcs.size()};
-  pair_reader pairs{asked, facts, true};
+  pair_reader pairs{asked, facts, scope, true};
   for_each_part([&](std::size_t i, std::size_t offset, std::size_t nbytes) {
     pairs.add({whole.data() + offset, nbytes}, srcs[i], i);
   });
@@ -154,8 +156,8 @@ batch_upload to_device_batch(std::span<const view> srcs, stream_ref stream,
 transfer copy_pointers(std::span<const piece> pieces, stream_ref stream, batch_options options) {
   const stream_scope scope{
       stream, pieces.empty() ? std::nullopt : implied_device(stream, pieces[0].dst, pieces[0].src)};
-  memory_cache dst_memory;
-  memory_cache src_memory;
+  memory_cache dst_memory{{scope, true}};
+  memory_cache src_memory{{scope, false}};
   const call_facts facts = gather_facts(scope, options.kernel);
   request asked{terms_of(options), facts, pieces.size()};
   constexpr unsigned stretch = 64;

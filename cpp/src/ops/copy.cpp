@@ -1,4 +1,5 @@
 #include "driver/copies.hpp"
+#include "driver/pins.hpp"
 #include "driver/pointers.hpp"
 #include "layout/overlap.hpp"
 #include "memory/host_memory.hpp"
@@ -19,7 +20,7 @@ namespace {
 constexpr std::size_t most_calls = 16384;
 
 /// Nothing if there is nothing to copy.
-std::optional<located_view> locate(const view& dst, const view& src) {
+std::optional<located_view> locate(const view& dst, const view& src, const stream_scope& stream) {
   const std::size_t nbytes = src.nbytes();
   if (dst.nbytes() != nbytes) {
     refuse("src has ", nbytes, " bytes but dst has ", dst.nbytes(), "; slice one to match");
@@ -30,9 +31,11 @@ std::optional<located_view> locate(const view& dst, const view& src) {
   const auto examine = [&](side which, const view& operand, const char* name) {
     if (operand.allocated_on) return own_device_memory(*operand.allocated_on);
     const auto range = job.what.bounds(which);
-    if (!operand.on_device && is_own_pinned(range.begin, range.nbytes)) return own_pinned_memory;
-    return inspect(operand.data != nullptr ? range.begin : 0, range.nbytes, {name},
-                   operand.on_device);
+    if (!operand.on_device && !any_seams() && is_own_pinned(range.begin, range.nbytes)) {
+      return own_pinned_memory;
+    }
+    return inspect({stream, which == side::dst}, operand.data != nullptr ? range.begin : 0,
+                   range.nbytes, {name}, operand.on_device);
   };
   job.dst = examine(side::dst, dst, "dst");
   job.src = examine(side::src, src, "src");
@@ -43,7 +46,7 @@ std::optional<located_view> locate(const view& dst, const view& src) {
 
 transfer copy_views(const view& dst, const view& src, const stream_scope& stream,
                     copy_options& options, buffer_state* fills) {
-  auto job = locate(dst, src);
+  auto job = locate(dst, src, stream);
   if (job) report_read(src.was_read, job->dst, job->src, options.read, stream.capturing());
   const std::array uses{buffer_use{fills != nullptr ? nullptr : dst.within.state, access::write},
                         buffer_use{src.within.state, access::read}};
@@ -71,7 +74,7 @@ plan explain(const destination& dst, const view& src, stream_ref stream, read_mo
   const stream_scope scope{stream, implied_device(stream, dst.data, src.data)};
   const call_facts facts = gather_facts(scope, kernel_use::automatic);
   request asked{{.read = read, .most_calls_a_view = most_calls}, facts};
-  if (auto job = locate(dst, src)) asked.add(*std::move(job));
+  if (auto job = locate(dst, src, scope)) asked.add(*std::move(job));
   return plan_request(asked, facts).summary;
 }
 

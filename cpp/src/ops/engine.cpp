@@ -70,7 +70,7 @@ transfer run(const request& asked, call_facts facts, const stream_scope& stream,
   const execution with{
       current.guarded(), facts, asked.asked.wish, {scratch.data(), scratch.size()}};
   std::shared_ptr<const late_error> bad_index;
-  if (asked.indexed) bad_index = execute(with, *asked.indexed);
+  if (asked.indexed) bad_index = execute(with, *asked.indexed, steps.bounced_layers);
   execute(with, asked.direct, steps.direct.api, steps.bounced);
   execute_to_peers(with, asked.to_peers);
   // What ends with the stream drained goes last, so that the call can end there too.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "completion/guard.hpp"
-#include "kernels/indices.hpp"
+#include "kernels/launch.hpp"
 #include "plan/schedule.hpp"
 #include "staging/pool.hpp"
 
@@ -30,8 +30,17 @@ void execute_to_peers(const execution& with, std::span<const located_piece> piec
 void execute_on_host(const execution& with, std::span<const piece> pieces, std::size_t call_bytes);
 
 /// Returns what reports an index that is out of range.
-[[nodiscard]] std::shared_ptr<const late_error> execute(const execution& with,
-                                                        const indexed_rows& job);
+[[nodiscard]] std::shared_ptr<const late_error> execute(
+    const execution& with, const indexed_rows& job, const std::optional<layered_bounce>& bounce);
+
+/// `indices` has all but the rows' places.
+void execute_layers(const execution& with, const indexed_rows& job,
+                    const std::optional<layered_bounce>& bounce,
+                    const kernels::rows_arguments& indices);
+
+/// `skew` has any further bits in which the sides' addresses differ.
+void launch_rows(kernels::rows_arguments rows, traffic kind, const stream_scope& stream,
+                 std::uintptr_t skew = 0);
 
 /// Rows and their index, both of which a kernel can reach.
 [[nodiscard]] kernels::row_side kernel_side(const rows& given, const memory_facts& memory) noexcept;

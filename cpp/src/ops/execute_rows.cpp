@@ -25,17 +25,6 @@ kernels::row_side for_kernel(guard& call, const indexed_rows::operand& side) {
   return result;
 }
 
-void launch_rows(kernels::rows_arguments rows, traffic kind, const stream_scope& stream) {
-  rows.segment_bytes = segment_bytes(rows.count * rows.row_bytes);
-  const std::size_t warps = rows.count * divide_up(rows.row_bytes, rows.segment_bytes);
-  const std::uintptr_t skew =
-      (rows.dst.data ^ rows.src.data) |
-      static_cast<std::uintptr_t>(rows.dst.pitch_bytes | rows.src.pitch_bytes);
-  launch(rows,
-         blocks_for(warps * kernels::warp_size, kind, stream, bytes_a_warp(rows.row_bytes, skew)),
-         stream);
-}
-
 /// Rows between pageable memory and the device. A block holds some of them in the order of the
 /// call, and after those the device side's part of the index.
 class staged_rows final : public staged_work {
@@ -143,7 +132,20 @@ class bad_index final : public late_error {
 
 }  // namespace
 
-std::shared_ptr<const late_error> execute(const execution& with, const indexed_rows& job) {
+void launch_rows(kernels::rows_arguments rows, traffic kind, const stream_scope& stream,
+                 std::uintptr_t skew) {
+  const std::size_t runs = rows.count * rows.layers * rows.runs;
+  rows.segment_bytes = segment_bytes(runs * rows.run_bytes);
+  const std::size_t warps = runs * divide_up(rows.run_bytes, rows.segment_bytes);
+  skew |= (rows.dst.data ^ rows.src.data) |
+          static_cast<std::uintptr_t>(rows.dst.pitch_bytes | rows.src.pitch_bytes);
+  launch(rows,
+         blocks_for(warps * kernels::warp_size, kind, stream, bytes_a_warp(rows.run_bytes, skew)),
+         stream);
+}
+
+std::shared_ptr<const late_error> execute(const execution& with, const indexed_rows& job,
+                                          const std::optional<layered_bounce>& bounce) {
   if (job.chosen != path::direct) {
     const bool up = job.chosen == path::upload;
     const bool needs_kernel = !is_one_range(up ? job.dst : job.src, job.parts.front().nbytes);
@@ -153,10 +155,18 @@ std::shared_ptr<const late_error> execute(const execution& with, const indexed_r
   }
   std::shared_ptr<std::uint64_t> flag;
   if (job.dst.device_index || job.src.device_index) with.call.attach(flag = new_index_flag());
-  const kernels::row_side dst = for_kernel(with.call, job.dst);
-  const kernels::row_side src = for_kernel(with.call, job.src);
+  kernels::rows_arguments indices{for_kernel(with.call, job.dst), for_kernel(with.call, job.src),
+                                  job.count, 0};
+  indices.bad_index = address_of(flag.get());
+  if (!job.claims.empty()) {
+    submit_zeros(job.claims, with.stream().handle());
+    indices.claims = address_of(job.claims.data());
+    indices.claim_bits = std::countr_zero(job.claims.size() / sizeof(std::uint64_t));
+  }
+  execute_layers(with, job, bounce, indices);
   for (const auto& [offset, nbytes] : job.parts) {
-    kernels::rows_arguments rows{dst, src, job.count, nbytes, 0, address_of(flag.get())};
+    kernels::rows_arguments rows = indices;
+    rows.run_bytes = nbytes;
     rows.dst.data += offset;
     rows.src.data += offset;
     launch_rows(rows, traffic_between(on_host(job.dst.memory.kind), on_host(job.src.memory.kind)),

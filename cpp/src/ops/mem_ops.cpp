@@ -36,7 +36,7 @@ transfer queue_mem_ops(std::span<const mem_op> ops, stream_ref stream, owner hel
     }
   }
   const stream_scope scope{stream, implied_device(stream, first_target, nullptr)};
-  encoded_mem_ops encoded{ops, scope.device()};
+  encoded_mem_ops encoded{ops, scope};
 
   call current{scope, {std::move(held), after, uses, follow::signal}};
   if (has_wait) {

@@ -17,12 +17,15 @@ byte_range span_of(const void* data, std::size_t count, std::ptrdiff_t stride,
 
 }  // namespace
 
-row_operand::row_operand(const rows& operand, std::size_t row_bytes, const char* name,
-                         const char* index_name)
+row_operand::row_operand(const rows& operand, std::size_t row_bytes, side which,
+                         const stream_scope& stream)
     : given{operand} {
+  const bool writes = which == side::dst;
+  const char* name = writes ? "dst" : "src";
+  const char* index_name = writes ? "dst_index" : "src_index";
   if (given.count > 0 && row_bytes > 0) {
     bounds = span_of(given.data, given.count, given.pitch_bytes, row_bytes);
-    memory = inspect(bounds.begin, bounds.nbytes, {name}, given.on_device);
+    memory = inspect({stream, writes}, bounds.begin, bounds.nbytes, {name}, given.on_device);
   }
   const row_index index = given.index.value_or(row_index{});
   if (index.count == 0) return;
@@ -30,7 +33,8 @@ row_operand::row_operand(const rows& operand, std::size_t row_bytes, const char*
     refuse(index_name, " has entries of ", +index.item_bytes, " bytes; use 1, 2, 4 or 8");
   }
   const auto range = span_of(index.data, index.count, index.stride_bytes, index.item_bytes);
-  const auto facts = inspect(range.begin, range.nbytes, {index_name}, index.on_device);
+  const auto facts =
+      inspect({stream, false}, range.begin, range.nbytes, {index_name}, index.on_device);
   if (on_host(facts.kind) && !facts.device_writes) {
     numbers = read_rows(index);
     check_range(numbers, index.is_signed, given.count, name);
@@ -67,6 +71,20 @@ void check_pairing(const row_operand& dst, const row_operand& src, std::size_t r
     refuse("the rows of dst overlap: they have ", row_bytes, " bytes and a pitch of ", pitch,
            "; write to a view in which each row has its own memory");
   }
+}
+
+void check_parts(std::span<const row_part> parts, std::size_t nbytes) {
+  for (const auto& [offset, part_bytes] : parts) {
+    if (part_bytes > 0 && offset < nbytes && part_bytes <= nbytes - offset) continue;
+    refuse("parts has ", part_bytes, " bytes at offset ", offset, " of a row of ", nbytes,
+           "; each must be non-empty and within the row");
+  }
+}
+
+void refuse_dependent_rows(std::uint64_t src_row, std::uint64_t dst_row) {
+  refuse("row ", src_row, " of src overlaps row ", dst_row,
+         " of dst, which this call writes; rows ",
+         "are copied in no fixed order, so use separate calls");
 }
 
 }  // namespace streamcopy::detail

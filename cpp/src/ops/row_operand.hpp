@@ -15,7 +15,7 @@ struct row_operand {
   std::optional<memory_facts> device_index{};
   row_numbers numbers{};  ///< Empty without an index, and while it is on the device.
 
-  row_operand(const rows& operand, std::size_t row_bytes, const char* name, const char* index_name);
+  row_operand(const rows& operand, std::size_t row_bytes, side which, const stream_scope& stream);
 
   [[nodiscard]] std::size_t selected() const {
     return given.index ? given.index->count : given.count;
@@ -41,5 +41,10 @@ struct row_operand {
 
 /// Throws unless both select equally many rows, and each row of `dst` has its own memory.
 void check_pairing(const row_operand& dst, const row_operand& src, std::size_t row_bytes);
+
+/// Throws unless each part is non-empty and lies within `nbytes`.
+void check_parts(std::span<const row_part> parts, std::size_t nbytes);
+
+[[noreturn]] void refuse_dependent_rows(std::uint64_t src_row, std::uint64_t dst_row);
 
 }  // namespace streamcopy::detail

@@ -13,6 +13,9 @@
 
 namespace streamcopy::detail {
 
+/// The most runs of views that a call turns into a piece each.
+inline constexpr std::size_t most_runs_as_pieces = 16 * mib;
+
 /// A non-empty piece, and the allocations that it lies in.
 struct located_piece {
   piece what;

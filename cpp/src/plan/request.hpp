@@ -1,5 +1,6 @@
 #pragma once
 
+#include "layout/layers.hpp"
 #include "plan/pieces.hpp"
 #include "plan/views.hpp"
 
@@ -20,7 +21,9 @@ struct indexed_rows {
   operand src;
   std::size_t count;
   std::span<const row_part> parts;
+  std::span<const layer_group> groups{};  ///< If there are any, they say where the rows are.
   path chosen{path::direct};
+  std::span<std::byte> claims{};  ///< Device memory, for a `dst` index that may have repeats.
 };
 
 [[nodiscard]] inline bool is_one_range(const indexed_rows::operand& side, std::size_t row_bytes) {

@@ -8,17 +8,21 @@ plan summarise(const indexed_rows& job, const call_facts& facts) {
     return {.api = api::kernel, .reason = "the index is on the device"};
   }
   plan found{.api = api::kernel, .reason = "one launch moves many rows"};
+  if (job.chosen == path::direct) return found;
   const std::size_t row_bytes = job.parts.front().nbytes;
-  if (job.chosen != path::direct &&
-      is_one_range(job.chosen == path::upload ? job.dst : job.src, row_bytes)) {
+  if (is_one_range(job.chosen == path::upload ? job.dst : job.src, row_bytes)) {
     found = describe(facts.route_for(facts.chunk_bytes_for(job.count * row_bytes)), facts);
   }
-  found.staged = job.chosen != path::direct;
+  found.staged = true;
   return found;
 }
 
 /// The route of the first driver call.
 plan summarise(const schedule& made, const request& asked, const call_facts& facts) {
+  if (made.bounced_layers) {
+    return {.api = api::kernel,
+            .reason = "a kernel rearranges the rows on the device, and long ranges cross the link"};
+  }
   if (asked.indexed) return summarise(*asked.indexed, facts);
   const packing& staged = made.uploads.chunks().empty() ? made.downloads : made.uploads;
   plan first = made.direct;
@@ -52,6 +56,8 @@ schedule make_schedule(const request& asked, const call_facts& facts) {
     made.scratch_bytes =
         std::max(made.scratch_bytes, std::min(made.bounced->nbytes, window_bytes) + 16);
   }
+  if (asked.indexed) made.bounced_layers = plan_bounce(*asked.indexed, facts);
+  if (made.bounced_layers) made.scratch_bytes = made.bounced_layers->scratch_bytes();
   made.summary = summarise(made, asked, facts);
   const auto is_kernel = [](const plan& route) { return route.api == api::kernel; };
   made.uses_kernel =
@@ -65,16 +71,24 @@ schedule make_schedule(const request& asked, const call_facts& facts) {
 bool kernel_takes(const indexed_rows& job, const request::terms& asked,
                   const call_facts& facts) noexcept {
   const auto reachable = [&](const indexed_rows::operand& each) {
-    return each.memory.reachable_from(facts.device) &&
+    return (!job.groups.empty() || each.memory.reachable_from(facts.device)) &&
            (!each.device_index || each.device_index->reachable_from(facts.device));
   };
-  const bool snapshot = asked.read == read_mode::now && on_host(job.src.memory.kind);
-  return asked.wish != kernel_use::never && !snapshot && reachable(job.dst) && reachable(job.src) &&
+  const batch_shape layers = shape_of(job.groups, 1, facts.device);
+  const bool from_host = job.groups.empty() ? on_host(job.src.memory.kind) : layers.from_host;
+  return asked.wish != kernel_use::never && !(asked.read == read_mode::now && from_host) &&
+         layers.reachable && reachable(job.dst) && reachable(job.src) &&
          facts.kernels.why_not(load_when::needed) == nullptr;
 }
 
 std::optional<path> path_as_rows(const indexed_rows& job, std::size_t row_bytes,
                                  const request::terms& asked, const call_facts& facts) {
+  if (!job.groups.empty()) {
+    const plan for_runs =
+        plan_pieces(shape_of(job.groups, job.count, facts.device), asked.wish, facts);
+    const bool served = for_runs.api == api::kernel && kernel_takes(job, asked, facts);
+    return served ? std::optional{path::direct} : std::nullopt;
+  }
   constexpr std::size_t many_rows = 512;
   constexpr std::size_t widest_staged_bytes = 2 * kib;
   if (job.count < many_rows || job.parts.size() > 1 || job.parts.front().nbytes != row_bytes ||

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "plan/layers.hpp"
 #include "plan/packing.hpp"
 #include "plan/request.hpp"
 
@@ -10,6 +11,7 @@ struct schedule {
   std::vector<view_step> views;
   plan direct;
   std::optional<byte_range> bounced;
+  std::optional<layered_bounce> bounced_layers;
   packing uploads;
   packing downloads;
   bool uses_kernel{};

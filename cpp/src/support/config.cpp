@@ -1,7 +1,7 @@
 #include "support/config.hpp"
 
 #include "support/basics.hpp"
-#include "support/cpus.hpp"
+#include "support/limits.hpp"
 #include "support/message.hpp"
 
 #include <algorithm>
@@ -49,8 +49,9 @@ constexpr auto definitions = std::to_array<definition>({
     {"upload_kernel_blocks", unit::count, 4, 1, 1024},
     {"download_kernel_blocks", unit::count, 2, 1, 1024},
     {"host_cache", unit::bytes, 512 * mib, 0, unbounded},
+    {"register_chunk", unit::bytes, 65536 * mib, 4 * kib, unbounded},
 });
-static_assert(definitions.size() == static_cast<std::size_t>(setting::host_cache) + 1);
+static_assert(definitions.size() == static_cast<std::size_t>(setting::register_chunk) + 1);
 
 const definition& define(setting which) { return definitions.at(static_cast<std::size_t>(which)); }
 

@@ -18,6 +18,7 @@ struct memory_facts {
   std::uintptr_t device_offset{};  ///< and what to add to get it.
   bool partly_pinned{};            ///< Counts as pageable, but the driver refuses to copy it.
   bool device_writes{};            ///< Pageable, but a device array: GPU work may be producing it.
+  bool has_seams{};                ///< It is several registrations of ours, end to end.
 
   [[nodiscard]] bool covers(std::uintptr_t address, std::size_t nbytes) const noexcept {
     return address >= begin && address < end && nbytes <= end - address;

@@ -10,9 +10,9 @@ namespace {
 
 template <mode How>
 py::object copy_batch(py::handle dsts, py::handle srcs, py::handle stream, py::handle read,
-                      py::handle use_kernel) {
+                      py::handle use_kernel, py::handle wait_producer) {
   const sc::batch_options options{to_read_mode(read), to_kernel_use(use_kernel)};
-  call current{stream, ordering_for(How)};
+  call current{stream, ordering_for(How, wait_producer)};
   operand_list to{current, dsts, "dsts"};
   operand_list from{current, srcs, "srcs"};
   view_pairs pairs{to.add_to(current, use::write), from.add_to(current, use::read)};
@@ -54,7 +54,8 @@ py::object to_device_batch(py::handle srcs, py::handle stream, py::handle read, 
 }  // namespace
 
 void bind_batches(py::module_& module) {
-  const std::string rest = "batch(dsts, srcs, stream=None, *, read='auto', use_kernel=None)";
+  const std::string rest =
+      "batch(dsts, srcs, stream=None, *, read='auto', use_kernel=None, wait_producer=True)";
   define<copy_batch<mode::run>>(
       module, "copy_" + rest,
       "Copy independent pairs in no fixed order, under one guard and with the promises of `copy`.");

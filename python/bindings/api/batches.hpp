@@ -11,8 +11,9 @@ enum class mode : std::uint8_t { run, explain };
 inline constexpr const char* explain_doc =
     "Say which route the copy would take, and why. It queues nothing.";
 
-constexpr follow ordering_for(mode how) noexcept {
-  return how == mode::run ? follow::producers : follow::nothing;
+inline follow ordering_for(mode how, py::handle wait_producer = {}) {
+  const follow asked = to_ordering(wait_producer);
+  return how == mode::run ? asked : follow::nothing;
 }
 
 inline sc::kernel_use to_kernel_use(py::handle use_kernel) {

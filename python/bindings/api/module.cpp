@@ -16,6 +16,7 @@ PYBIND11_MODULE(_core, module) {
   bind_pointers(module);
   bind_rows(module);
   bind_mem_ops(module);
+  bind_registrations(module);
   bind_rmm(module);
   bind_system(module);
   bind_tools(module);

@@ -14,6 +14,7 @@ void bind_downloads(py::module_& module);
 void bind_pointers(py::module_& module);
 void bind_rows(py::module_& module);
 void bind_mem_ops(py::module_& module);
+void bind_registrations(py::module_& module);
 void bind_rmm(py::module_& module);
 void bind_system(py::module_& module);
 void bind_tools(py::module_& module);

@@ -77,6 +77,19 @@ class release_queue {
     wake();
   }
 
+  void release_lists() {
+    std::unique_lock lock{mutex_};
+    left_over_.insert(left_over_.end(), fresh_.begin(), fresh_.end());
+    fresh_.clear();
+    const auto lists = std::exchange(left_over_, {});
+    lock.unlock();
+    for (PyObject* list : lists) {
+      clear_list(list);
+      Py_DECREF(list);
+    }
+    pending_ -= lists.size();
+  }
+
   void run() {
     while (without_gil([this] { return wait(); })) {
       try {
@@ -125,21 +138,15 @@ class release_queue {
   }
 
   void release() {
+    release_lists();
     std::unique_lock lock{mutex_};
-    left_over_.insert(left_over_.end(), fresh_.begin(), fresh_.end());
-    fresh_.clear();
-    const auto lists = std::exchange(left_over_, {});
     auto chores = std::exchange(chores_, {});
     lock.unlock();
-    for (PyObject* list : lists) {
-      clear_list(list);
-      Py_DECREF(list);
-    }
     for (auto& chore : chores) {
       chore();
       chore = nullptr;
     }
-    pending_ -= lists.size() + chores.size();
+    pending_ -= chores.size();
   }
 
   std::mutex mutex_;
@@ -210,6 +217,11 @@ void portable_reference::clear() const noexcept {
 }
 
 void sweep_releases() { queue().sweep(); }
+
+void release_now() {
+  const sc::relaxed_capture relaxed;
+  queue().release_lists();
+}
 
 void add_chore(std::function<void()> chore) { queue().add(std::move(chore)); }
 

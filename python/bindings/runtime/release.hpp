@@ -49,6 +49,9 @@ class portable_reference {
 /// them, and the release thread then never has to take the GIL.
 void sweep_releases();
 
+/// Does all the queued releases on this thread, with their finalizers.
+void release_now();
+
 /// Runs `chore` on the release thread, with the GIL. The caller needs none.
 void add_chore(std::function<void()> chore);
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from streamcopy._bench.headline import (
 )
 from streamcopy._bench.method import BEST_PEER, LIMIT, OURS, Target, Trial, Workload, random_bytes
 from streamcopy._bench.peers import Library, Ours, PyTorch
+from streamcopy._bench.products import beside_products
 from streamcopy._system import format_size
 
 DRIVER = "driver"
@@ -75,69 +75,31 @@ def _to_host(ours: Ours, peer: PyTorch | None) -> Trials:
     return trials | {LIMIT: bare_copy(ours, pinned_copy(~data), device, data)}
 
 
-class _BesideProducts:
-    """10,000 shuffled rows of 4 KiB, and matrix products of a decoder's size on another stream."""
-
-    def __init__(self, ours: Ours, peer: PyTorch, upload: bool, with_gaps: bool) -> None:
-        torch, count = peer.torch, 10_000
-        data, random = random_bytes(count * 4 * KIB).reshape(count, -1), np.random.default_rng(0)
-        host_rows = random.permutation((1 + with_gaps) * count)[:count]
-        device_rows = random.permutation(count)
-        host = pinned_copy(np.zeros(((1 + with_gaps) * count, 4 * KIB), np.uint8))
-        device = ours.array(np.zeros_like(data) if upload else data[np.argsort(device_rows)])
-        if upload:
-            host[host_rows] = data
-        dst, src = (device, host) if upload else (host, device)
-        to, of = (device_rows, host_rows) if upload else (host_rows, device_rows)
-        call = partial(sc.copy_rows, dst, src, ours.stream, dst_index=to, src_index=of)
-        self.copies = Trial(call, ours.stream.synchronize, lambda _: sc.to_host(dst)[to], data)
-        ends = ours.array(data), pinned_copy(data)
-        self.limit = bare_copy(ours, ends[not upload], ends[upload], data)
-
-        left, right = (torch.randn(rows, 8192, device="cuda").half() for rows in (64, 8192))
-        self.operands = left, right, left @ right
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            for _ in range(100):
-                torch.mm(left, right, out=self.operands[2])
-        self.products = Trial(
-            graph.replay, peer.stream.synchronize, np.array, np.array(None), peer.scope
-        )
-        self.settle = torch.cuda.synchronize
-
-    def _start(self, trial: Trial, calls: int) -> None:
-        self.settle()
-        with trial.scope():
-            for _ in range(calls):
-                trial.call()
-
-    def time_copies(self) -> Trials:
-        beside = replace(self.copies, before=partial(self._start, self.products, 4))
-        return {OURS: beside, LIMIT: replace(self.limit, before=self.settle)}
-
-    def time_products(self) -> Trials:
-        beside = replace(self.products, before=partial(self._start, self.copies, 12))
-        return {OURS: beside, "alone": replace(self.products, before=self.settle)}
+def _shuffled_rows(ours: Ours, upload: bool, with_gaps: bool) -> Trials:
+    count = 10_000
+    data, random = random_bytes(count * 4 * KIB).reshape(count, -1), np.random.default_rng(0)
+    host_rows = random.permutation((1 + with_gaps) * count)[:count]
+    device_rows = random.permutation(count)
+    host = pinned_copy(np.zeros(((1 + with_gaps) * count, 4 * KIB), np.uint8))
+    device = ours.array(np.zeros_like(data) if upload else data[np.argsort(device_rows)])
+    if upload:
+        host[host_rows] = data
+    dst, src = (device, host) if upload else (host, device)
+    to, of = (device_rows, host_rows) if upload else (host_rows, device_rows)
+    call = partial(sc.copy_rows, dst, src, ours.stream, dst_index=to, src_index=of)
+    ends = ours.array(data), pinned_copy(data)
+    return {
+        OURS: Trial(call, ours.stream.synchronize, lambda _: sc.to_host(dst)[to], data),
+        LIMIT: bare_copy(ours, ends[not upload], ends[upload], data),
+    }
 
 
 def _beside_products(ours: Ours, peer: PyTorch) -> Iterator[Workload]:
-    def trials(part: Callable[[Any], Trials], upload: bool, with_gaps: bool) -> Trials:
-        return part(_BesideProducts(ours, peer, upload, with_gaps))
-
-    for upload, slowdown in ((False, 1.1), (True, 1.15)):
+    for upload in (False, True):
         for with_gaps in (False, True):
-            rows = f"10,000 x 4 KiB {'up' if upload else 'down'}{', host gaps' * with_gaps}"
-            for name, part, target, calls in (
-                (f"{rows}, beside products", _BesideProducts.time_copies, Target(LIMIT, 0.8), 8),
-                (
-                    f"100 products beside {rows}",
-                    _BesideProducts.time_products,
-                    Target("alone", 1 / slowdown),
-                    1,
-                ),
-            ):
-                yield Workload(
-                    name, 40 * MIB, partial(trials, part, upload, with_gaps), target, calls=calls
-                )
+            name = f"10,000 x 4 KiB {'up' if upload else 'down'}{', host gaps' * with_gaps}"
+            copies = partial(_shuffled_rows, ours, upload, with_gaps)
+            yield from beside_products(peer, name, 40 * MIB, upload, copies)
 
 
 def in_a_program(peers: Sequence[Library]) -> list[Workload]:

@@ -1,0 +1,284 @@
+"""`register`, and large arrays from `pinned_empty`."""
+
+import mmap
+import os
+import threading
+import time
+import weakref
+from multiprocessing import shared_memory
+
+import numpy as np
+import pytest
+
+import streamcopy as sc
+from streamcopy.testing import capture, stall
+from support import driver, simulator
+from support.basics import (
+    KIB,
+    MIB,
+    device_filled,
+    eventually,
+    let_releases_run,
+    random_bytes,
+    run_script,
+    values_in,
+)
+
+LARGE = 256 * MIB
+
+
+@pytest.fixture(autouse=True)
+def _nothing_stays_registered():
+    yield
+    assert sc.trim()
+
+
+def is_pinned(host, as_destination=False):
+    device = sc.device_empty(len(host))
+    return not sc.explain(*((host, device) if as_destination else (device, host))).staged
+
+
+def round_trip(host, stream, **options):
+    data = random_bytes(host.nbytes).reshape(host.shape)
+    device = sc.to_device(data, stream)
+    sc.copy_batch([host], [device], stream, **options).wait(60)
+    sc.copy(device, np.zeros_like(data))
+    sc.copy_batch([device], [host], stream, **options)
+    assert np.array_equal(host, data)
+    assert np.array_equal(sc.to_host(device), data)
+
+
+def test_an_unaligned_array_is_pinned_until_it_is_closed(stream):
+    whole = np.zeros(20_000, "u1")
+    host = whole[101:15_000]
+    with sc.register(host) as registration:
+        assert (registration.nbytes, registration.closed) == (len(host), False)
+        assert [*map(is_pinned, (host, whole, whole[100:], whole[101:]))] == [True, *[False] * 3]
+        round_trip(host, stream)
+        round_trip(whole[101:], stream)
+    registration.close()
+    assert (registration.closed, is_pinned(host)) == (True, False)
+
+
+def test_views_and_empty_buffers_work():
+    table = np.zeros((4, 8), "f4")
+    with sc.register(table.T[::-1]) as whole, sc.register(b"") as empty:
+        assert (whole.nbytes, empty.nbytes, is_pinned(table.view("u1").ravel())) == (128, 0, True)
+
+
+def test_shared_memory_can_be_closed_on_the_next_line(stream):
+    for _ in range(20):
+        block = shared_memory.SharedMemory(create=True, size=MIB)
+        block.unlink()
+        with sc.register(block.buf):
+            sc.copy(block.buf, device_filled(MIB, 7, stream))
+        assert block.buf[-1] == 7
+        block.close()
+
+
+@pytest.mark.parametrize("access", [mmap.ACCESS_READ, mmap.ACCESS_WRITE, mmap.ACCESS_COPY])
+def test_a_file_mapping(access, tmp_path, stream):
+    (path := tmp_path / "data").write_bytes(b"\7" * 10_000)
+    with path.open("r+b") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=access)
+    with mapping, sc.register(mapping):
+        assert (is_pinned(mapping), values_in(sc.to_device(mapping, stream))) == (True, {7})
+        with pytest.raises(BufferError):
+            mapping.close()
+        if access != mmap.ACCESS_READ:
+            sc.copy(mapping, device_filled(10_000, 9, stream)).wait(60)
+            assert values_in(sc.to_device(mapping, stream)) == {9}
+    assert set(path.read_bytes()) == {9 if access == mmap.ACCESS_WRITE else 7}
+
+
+def test_registrations_may_share_a_page_or_overlap(stream):
+    host = np.zeros(9000, "u1")
+    parts = [sc.register(host[each]) for each in np.s_[10:100, 100:5000, 50:8000]]
+    assert is_pinned(host[10:8000])
+    round_trip(host[10:8000], stream)
+    parts[1].close()
+    parts[0].close()
+    round_trip(host[50:8000], stream, use_kernel=True)
+    parts[2].close()
+    assert not any(is_pinned(host[each : each + 1]) for each in (10, 100, 7999))
+
+
+def test_memory_that_is_pinned_already_is_left_as_it_is():
+    ours, host = sc.pinned_empty(64), np.zeros(4 * 4096, "u1")
+    with driver.registered(host[:4096]), driver.registered(host[-4096:]):
+        sc.register(ours).close()
+        with sc.register(host):
+            assert is_pinned(host[4096:-4096])
+        assert [*map(is_pinned, (ours, host[:4096], host[4096:8192]))] == [True, True, False]
+
+
+@pytest.mark.parametrize("use_kernel", [None, True, False])
+@pytest.mark.parametrize("select", [np.s_[:], np.s_[1:, 7:3000], np.s_[::3, ::2]], ids=str)
+def test_no_copy_straddles_two_chunks(select, use_kernel, any_stream):
+    sc.configure(register_chunk="16KiB")
+    host = np.zeros((24, 5001), "u1")
+    with sc.register(host):
+        assert is_pinned(host.ravel())
+        round_trip(host[select], any_stream, use_kernel=use_kernel)
+        host[...] = random_bytes(host.nbytes, 1).reshape(host.shape)
+        for view in host[select], host.reshape(2, 12, -1)[:, :7, :4000]:
+            assert np.array_equal(sc.to_host(sc.to_device(view, any_stream), any_stream), view)
+
+
+@pytest.mark.simulator
+def test_a_kernel_crosses_no_chunks_that_are_apart_on_the_device(stream):
+    sc.configure(register_chunk="16KiB")
+    host = np.zeros((64, KIB), "u1")
+    with simulator.with_second_addresses(), sc.register(host):
+        round_trip(host[:, ::2], stream)
+
+
+def test_a_failure_undoes_what_was_pinned():
+    sc.configure(register_chunk="4KiB")
+    host = np.zeros(5 * 4096, "u1")
+    watch = weakref.ref(host)
+    with driver.registered(host[13_000:13_100]):
+        with pytest.raises(ValueError, match="other code has pinned some of the 4096 bytes"):
+            sc.register(host)
+        assert not is_pinned(host[:1])
+    del host
+    eventually(lambda: watch() is None)
+
+
+@pytest.mark.simulator
+def test_past_the_limit_nothing_stays_pinned():
+    sc.configure(register_chunk="1MiB")
+    with simulator.knobs(pinned_limit=simulator.knob("pinned_bytes") + 2 * MIB):
+        with pytest.raises(MemoryError, match="cannot pin"):
+            sc.register(np.zeros(4 * MIB, "u1"))
+        with pytest.raises(MemoryError, match=f"cannot allocate {LARGE} bytes of pinned"):
+            sc.pinned_empty(LARGE)
+    assert simulator.knob("registered_bytes") == 0
+
+
+def test_close_waits_for_a_copy(stream):
+    host, device = np.zeros(64, "u1"), device_filled(64, 7, stream)
+    registration, entered = sc.register(host), threading.Event()
+
+    def hold_up():
+        with stall(stream):
+            sc.copy(host, device)
+            entered.set()
+            time.sleep(0.05)
+
+    (thread := threading.Thread(target=hold_up)).start()
+    assert entered.wait(20)
+    registration.close()
+    assert set(host.tolist()) == {7}
+    thread.join()
+
+
+def test_close_raises_behind_a_stall_that_only_its_caller_can_end(stream):
+    registration = sc.register(host := np.zeros(64, "u1"))
+    with stall(stream), pytest.raises(ValueError, match="a stall is pending"):
+        registration.close()
+    assert (registration.closed, is_pinned(host)) == (False, True)
+    registration.close()
+
+
+@pytest.mark.parametrize("by_address", [False, True])
+def test_a_graph_keeps_it_pinned(by_address, stream):
+    host, device = np.full(64, 7, "u1"), sc.device_empty(64, stream=stream)
+    registration = sc.register(host)
+    with capture(stream) as graph:
+        if by_address:
+            sc.copy_pointers([device.ptr], [host.ctypes.data], 64, stream, use_kernel=True)
+        else:
+            sc.copy_batch([device], [host], stream, use_kernel=True)
+    with pytest.raises(ValueError, match="destroy the graph"):
+        registration.close()
+    del registration
+    sc.trim()
+    graph.launch()
+    assert values_in(device) == {7}
+    graph.close()
+    sc.register(host).close()
+    assert not is_pinned(host)
+
+
+def test_closing_spares_another_threads_capture(stream):
+    device, registration = sc.device_empty(1), sc.register(np.zeros(64, "u1"))
+    with capture(stream) as graph:
+        sc.copy(device, b"\7", stream)
+        (thread := threading.Thread(target=registration.close)).start()
+        thread.join(20)
+    graph.launch()
+    assert (values_in(device), registration.closed) == ({7}, True)
+
+
+def test_dropping_it_blocks_nobody(stream):
+    host, device = np.full(64, 7, "u1"), sc.device_empty(64, stream=stream)
+    registration, watch = sc.register(host), weakref.ref(host)
+    with stall(stream):
+        sc.copy(device, host)
+        del registration, host
+        let_releases_run()
+        assert watch() is not None
+    assert values_in(device) == {7}
+    eventually(lambda: sc.trim() and watch() is None)
+
+
+IDLE = """
+host = np.zeros(MIB, "u1")
+watch = weakref.ref(host)
+sc.configure(pinned_cache=0)
+sc.register(host)
+sc.pinned_empty(256 * MIB)
+del host
+state = lambda: (watch() is not None, sc.stats().pinned_bytes > 0)
+"""
+
+
+@pytest.mark.simulator
+def test_dropped_memory_is_unpinned_only_once_the_gpu_is_idle():
+    script = f"""simulator.knob("other_kernels", 1){IDLE}
+time.sleep(2)
+print(state(), simulator.knob("other_kernels", 0))
+eventually(lambda: state() == (False, False))
+print(simulator.knob("registered_bytes"))
+"""
+    assert run_script(script) == "(True, True) 1\n0"
+
+
+def test_a_large_array_has_its_exact_size_and_works(stream):
+    before = sc.stats().pinned_bytes
+    host = sc.pinned_empty(LARGE + 2 * MIB)
+    assert sc.stats().pinned_bytes - before <= host.nbytes
+    round_trip(host[-MIB - 1 :], stream, use_kernel=True)
+    sc.register(host).close()
+    assert is_pinned(host[:64])
+
+
+def test_a_large_array_in_chunks_is_copied_whole(stream):
+    sc.configure(register_chunk="100MiB")
+    host = sc.pinned_empty(LARGE)
+    round_trip(host[99 * MIB : 101 * MIB], stream)
+    round_trip(host[99 * MIB : 101 * MIB].reshape(-1, 4 * KIB)[:, :4000], stream)
+
+
+def test_a_large_array_is_shared_with_a_forked_child():
+    script = """
+        import warnings
+        warnings.simplefilter("ignore")
+        host = sc.pinned_empty(256 * MIB)
+        host[:2] = 1
+        if os.fork() == 0:
+            host[1] = host[0] + 1
+            del host
+            os._exit(0)
+        assert os.wait()[1] == 0
+        host[0] = 5
+        print(sc.to_host(sc.to_device(host[:2])))
+    """
+    assert run_script(script) == "[5 2]"
+
+
+def test_more_than_the_machine_has_is_a_memory_error():
+    nbytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") - MIB
+    with pytest.raises(MemoryError, match=f"cannot allocate {nbytes} bytes"):
+        sc.pinned_empty(nbytes)
