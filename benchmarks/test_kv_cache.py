@@ -115,9 +115,8 @@ def test_the_hosts_time_for_many_layers(note):
             transfer.wait(60)
         return 1e6 * np.median(times)
 
-    note(
-        f"copy_rows returns after {microseconds(1):.0f} us for 1 layer, {microseconds(80):.0f} for 80."
-    )
+    one, eighty = map(microseconds, (1, 80))
+    note(f"copy_rows returns after {one:.0f} us for one layer, and after {eighty:.0f} for 80.")
 
 
 FIRST_PINNING = """

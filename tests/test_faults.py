@@ -70,6 +70,11 @@ def add_sevens(source, stream, **options):
     return Foreign(target.ptr, (32,), owner=target) if not options else table.view("u1")
 
 
+def registered_upload(source, stream):
+    with sc.register(source):
+        return sc.to_device(source, stream)
+
+
 def write_sevens(words, stream):
     ops = [sc.WriteValue(words, 0x07070707)] * 300 + [sc.WaitValue(words, 1)]
     sc.batch_mem_op(ops, stream)
@@ -99,6 +104,15 @@ CALLS = {
         sc.pinned_empty((8, N // 8)),
         lambda to: sc.copy_rows(to, rows_of(d), s, src_index=sc.to_device(np.arange(8), s)),
     ),
+    "layers": lambda p, d, s: into(
+        sc.pinned_empty((1, 8, N // 8)),
+        lambda to: sc.copy_rows(
+            to, [rows_of(d)], s, dst_index=sc.to_device(np.arange(8), s), axis=1
+        ),
+    ),
+    "to_device_tree": lambda p, d, s: sc.to_device_tree([p, p[:64].copy()], s)[0],
+    "to_host_async": lambda p, d, s: sc.to_host_async(d, s).result(60),
+    "register": lambda p, d, s: registered_upload(p.copy(), s),
     "add_rows": lambda p, d, s: add_sevens(p[:64].copy(), s),
     "add_rows grouped": lambda p, d, s: add_sevens(p, s, deterministic=True),
     "batch_mem_op": lambda p, d, s: write_sevens(sc.pinned_empty(1, "u4"), s),
@@ -112,7 +126,7 @@ CALLS = {
         sc.trim(),
     ][0],
 }
-NOT_CAPTURABLE = {"download", "host to host", "the rest"}
+NOT_CAPTURABLE = {"download", "host to host", "register", "to_host_async", "the rest"}
 SWEEPS = [(name, count, False) for name in CALLS for count in (1, 3)]
 SWEEPS += [(name, 1, True) for name in CALLS if name not in NOT_CAPTURABLE]
 

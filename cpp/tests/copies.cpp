@@ -130,6 +130,27 @@ TEST_F(copies, rows_take_an_index_of_any_width) {
   EXPECT_EQ(download(device, 3, stream), (std::vector{13, 10, 13}));
 }
 
+TEST_F(copies, layers_move_into_registered_memory) {
+  std::array<sc::buffer, 2> cache;
+  std::array<sc::view, 2> layers;
+  for (std::uint8_t i = 0; i < 2; ++i) {
+    const bytes values{i, 2, 3, 4, 5, 6};
+    cache.at(i) = sc::to_device({values.data(), values.size()}, stream).result;
+    layers.at(i) = cache.at(i);
+    layers.at(i).run_bytes = 2;
+    layers.at(i).dimensions = {{3, 2}};
+  }
+  const auto host = std::make_shared<bytes>(8);
+  sc::registration pinned{host->data(), host->size(), host};
+  sc::view pages{host->data(), 2};
+  pages.dimensions = {{2, 2}, {2, 4}};
+  const std::array<std::int64_t, 2> blocks{2, 0};
+  sc::copy_rows({{&pages, 1}}, {layers, true, sc::row_index{blocks.data(), 2}}, 1, stream);
+  pinned.close();
+  EXPECT_EQ(*host, (bytes{5, 6, 5, 6, 0, 2, 1, 2}));
+  EXPECT_EQ(host.use_count(), 1);
+}
+
 TEST_F(copies, a_batch_refuses_overlapping_destinations) {
   const auto device = device_array(8, stream);
   const bytes source(8);
