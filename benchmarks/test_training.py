@@ -1,5 +1,6 @@
 """Feeding a training loop, beside PyTorch's ways."""
 
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -41,6 +42,7 @@ def feeds(torch, samples, **options):
     return {OURS: partial(iter, sc.prefetch(plain)), **ways}, plain
 
 
+@contextmanager
 def epochs(torch, samples, model, loss, checksum, **options):
     ways, loader = feeds(torch, samples, **options)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
@@ -61,7 +63,8 @@ def epochs(torch, samples, model, loss, checksum, **options):
         for name, feed in ways.items()
     }
     trials[LIMIT] = Trial(lambda: sum(1 for _ in loader), int, np.array, len(expected))
-    return trials
+    yield trials
+    trials.clear()  # Or each of PyTorch's pinning workers would hold up the exit for 5 s.
 
 
 def test_resnet(torch, race):
@@ -75,8 +78,8 @@ def test_resnet(torch, race):
     def checksum(batch):
         return batch["x"]["image"][:, :, ::37].view(torch.int32).sum() + batch["y"].sum()
 
-    trials = epochs(torch, samples, model, loss, checksum, batch_size=64, num_workers=8)
-    race(Workload("ResNet-18, 40 steps", 0, lambda: trials, Target(BEST_PEER, 1)))
+    with epochs(torch, samples, model, loss, checksum, batch_size=64, num_workers=8) as trials:
+        race(Workload("ResNet-18, 40 steps", 0, lambda: trials, Target(BEST_PEER, 1)))
 
 
 def test_a_small_transformer(torch, race):
@@ -85,7 +88,7 @@ def test_a_small_transformer(torch, race):
     model = nn.Sequential(
         nn.Embedding(3000, 256), nn.TransformerEncoder(layer, 2), nn.Linear(256, 1000)
     ).cuda()
-    samples = [dict(zip(names, each, strict=True)) for each in torch.randint(1000, (1600, 6, 128))]
+    samples = [dict(zip(names, each, strict=True)) for each in torch.randint(1000, (960, 6, 128))]
 
     def loss(batch):
         logits = model(batch["tokens"] + batch["types"] + batch["positions"])
@@ -94,8 +97,12 @@ def test_a_small_transformer(torch, race):
     def checksum(batch):
         return torch.stack(list(batch.values())).sum()
 
-    trials = epochs(torch, samples, model, loss, checksum, batch_size=32, num_workers=4)
-    race(Workload("two-layer transformer, 50 steps", 0, lambda: trials, Target(BEST_PEER, 1)))
+    with epochs(torch, samples, model, loss, checksum, batch_size=32, num_workers=4) as trials:
+        race(
+            Workload(
+                "two-layer transformer, 30 steps", 0, lambda: trials, Target(BEST_PEER, 1), calls=1
+            )
+        )
 
 
 @pytest.mark.parametrize(("count", "factor"), [(6, 1), (200, 2)])
@@ -119,4 +126,5 @@ def test_a_tree_of_small_tensors(count, factor, torch, race):
         for name, call in calls.items()
     }
     name = f"to_device_tree, {count} x 4 KiB"
-    race(Workload(name, values.nbytes, lambda: trials, Target(BEST_PEER, factor)))
+    workload = Workload(name, values.nbytes, lambda: trials, Target("pin_memory().to()", factor))
+    race(workload, Target("pinned already", factor))

@@ -11,6 +11,7 @@ import operator
 import os
 import re
 import threading
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -22,6 +23,7 @@ from streamcopy._libraries.like import Choice
 from streamcopy._trees import Skeleton
 
 _PATIENCE_S = 2.0
+_LULL_SHARE = 0.4
 _SUPERSEDED = "a newer epoch has taken over this loader's only iterator; use that one"
 
 _Message = tuple[Skeleton, _core.Parcel] | BaseException
@@ -38,6 +40,7 @@ class _Feeder(threading.Thread):
         self.stopping = False
         self.superseded = False
         self._depth, self._stream, self._process = depth, stream, os.getpid()
+        self._load_s, self._last_taken = 0.0, time.monotonic()
         # On the program's thread: a DataLoader forks, seeds and sets a signal handler here.
         self._source: Iterator[Any] = iter(batches)
 
@@ -53,12 +56,24 @@ class _Feeder(threading.Thread):
 
     def _feed(self) -> None:
         while not self.stopping:
-            if self._depth:
-                self._depth -= 1
-                self._send_next()
-            else:
-                self.room.get()
-                self._depth += 1
+            if not self._depth:
+                self._wait_for_room()
+                continue
+            began = time.monotonic()
+            self._depth -= 1
+            self._send_next()
+            self._load_s = time.monotonic() - began
+
+    def _wait_for_room(self) -> None:
+        """A step begins with Python, as in a forward pass, and goes on without the GIL. So a
+        quick loader that is ahead leaves the GIL to the start of the step."""
+        self.room.get()
+        self._depth += 1
+        now = time.monotonic()
+        lull_s, self._last_taken = _LULL_SHARE * (now - self._last_taken), now
+        if self._load_s < lull_s and not (self.stopping or self.ready.empty()):
+            with suppress(Empty):
+                self.room.put(self.room.get(timeout=lull_s))
 
     def _send_next(self) -> None:
         skeleton = Skeleton("batch")

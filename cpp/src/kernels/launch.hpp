@@ -28,6 +28,12 @@ constexpr traffic traffic_between(bool dst_on_host, bool src_on_host) noexcept {
   return dst_on_host ? traffic::download : traffic::device;
 }
 
+/// The SMs of an upload that starts on an idle GPU may be badly placed for the kernels that come
+/// after it, which then lose a quarter of their speed. Its next launch takes SMs that they leave.
+constexpr std::size_t most_bytes_a_launch(traffic kind) noexcept {
+  return kind == traffic::upload ? 8 * mib : SIZE_MAX;
+}
+
 /// What a warp that copies a range has in flight. `skew` has the bits in which the sides differ.
 constexpr std::size_t bytes_a_warp(std::size_t nbytes, std::uintptr_t skew) noexcept {
   return std::min(nbytes, std::size_t{4 * kernels::warp_size} << std::countr_zero(skew | 16U));

@@ -69,10 +69,13 @@ void launch_tables(const execution& with, const direct_batch& batch, detour via)
   for (std::size_t i = 0; cuts && i < shape.count; ++i, loop.step()) {
     jobs_left += divide_up(batch.pieces()[i].what.nbytes, segment);
   }
+  const std::size_t most_jobs =
+      std::min(mib / sizeof(kernels::job), divide_up(most_bytes_a_launch(via.traffic_of(shape)),
+                                                     divide_up(shape.total_bytes, jobs_left)));
   interrupt_poll interrupt;
   auto next = batch.pieces().begin();
   for (std::size_t offset = 0; jobs_left > 0; interrupt()) {
-    const std::size_t count = std::min(jobs_left, mib / sizeof(kernels::job));
+    const std::size_t count = std::min(jobs_left, most_jobs);
     const std::size_t table_bytes = count * sizeof(kernels::job);
     staging_block table = acquire_staging(with.call, table_bytes, with.staging());
     if (!table.pinned) table = {try_allocate_pinned(table_bytes)};

@@ -134,14 +134,19 @@ class bad_index final : public late_error {
 
 void launch_rows(kernels::rows_arguments rows, traffic kind, const stream_scope& stream,
                  std::uintptr_t skew) {
-  const std::size_t runs = rows.count * rows.layers * rows.runs;
-  rows.segment_bytes = segment_bytes(runs * rows.run_bytes);
-  const std::size_t warps = runs * divide_up(rows.run_bytes, rows.segment_bytes);
+  const std::size_t runs = rows.layers * rows.runs;
+  const std::size_t end = rows.first + rows.count;
+  const std::size_t most_rows = divide_up(most_bytes_a_launch(kind), runs * rows.run_bytes);
   skew |= (rows.dst.data ^ rows.src.data) |
           static_cast<std::uintptr_t>(rows.dst.pitch_bytes | rows.src.pitch_bytes);
-  launch(rows,
-         blocks_for(warps * kernels::warp_size, kind, stream, bytes_a_warp(rows.run_bytes, skew)),
-         stream);
+  for (; rows.first < end; rows.first += rows.count) {
+    rows.count = std::min<std::size_t>(most_rows, end - rows.first);
+    rows.segment_bytes = segment_bytes(rows.count * runs * rows.run_bytes);
+    const std::size_t warps = rows.count * runs * divide_up(rows.run_bytes, rows.segment_bytes);
+    launch(rows,
+           blocks_for(warps * kernels::warp_size, kind, stream, bytes_a_warp(rows.run_bytes, skew)),
+           stream);
+  }
 }
 
 std::shared_ptr<const late_error> execute(const execution& with, const indexed_rows& job,
