@@ -10,6 +10,10 @@ _results = {}
 _notes = []
 
 
+def pytest_addoption(parser):
+    parser.addoption("--chart", metavar="FILE.png", help="draw the headline figures")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _warm():
     sc.warm_up()
@@ -35,10 +39,10 @@ def race(benchmark):
 
         with workload.setting():
             benchmark.pedantic(ours, setup=others, rounds=rounds)
-        _results[workload] = method.medians(turns, trials)
-        for target in further_targets:
-            _results[workload._replace(target=target)] = _results[workload]
-        benchmark.extra_info.update(calls_a_round=calls[method.OURS], seconds=_results[workload])
+        timings = method.medians(turns, trials)
+        for target in workload.target, *further_targets:  # Without the trials and their memory.
+            _results[workload._replace(target=target, trials=dict)] = timings
+        benchmark.extra_info.update(calls_a_round=calls[method.OURS], seconds=timings)
 
     return run
 
@@ -54,6 +58,10 @@ def _misses():
 
 
 def pytest_sessionfinish(session):
+    if path := session.config.getoption("--chart"):
+        import chart
+
+        chart.draw({each.name: timings for each, timings in _results.items()}, path)
     if _misses() and not _system.driver().simulated and session.exitstatus == pytest.ExitCode.OK:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 

@@ -29,3 +29,25 @@ build_with() {
     -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$2" -DCMAKE_UNITY_BUILD=ON "${@:3}"
   cmake --build "build/$1" --parallel "$(nproc)" -- --quiet
 }
+
+# Shows a command's output only if it fails.
+quietly() {
+  local printed
+  printed=$("$@" 2>&1) || { echo "$printed" >&2; return 1; }
+}
+
+# Prints the folder of an environment named $1, with the conda-forge packages that follow.
+conda_prefix() {
+  local prefix="$PWD/build/conda/$1"
+  [ -d "$prefix/bin" ] || quietly micromamba create -y -p "$prefix" -c conda-forge "${@:2}" || return
+  echo "$prefix"
+}
+
+# Prints the path of a Python, such as 3.12 or the free-threaded 3.14t.
+conda_python() {
+  local package=python-gil prefix
+  [[ $1 != *t ]] || package=python-freethreading
+  [[ $1 > 3.12 ]] || package=python
+  prefix=$(conda_prefix "python-$1" "$package=${1%t}" pip) || return
+  echo "$prefix/bin/python"
+}

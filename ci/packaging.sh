@@ -1,21 +1,25 @@
 #!/usr/bin/env bash
-# Installs the wheel built from the sdist into a clean environment outside the checkout, and runs
-# the demo there. With --all, it does the same for the sdist and for a git URL.
+# Builds a portable wheel for one Python (the newest by default), installs it outside the checkout
+# with no compiler on the path, and runs the demo and the tests there.
 source "$(dirname "$0")/common.sh"
-pip install -q build
+version=${1:-3.14}
+checkout=$PWD
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-python -m build --outdir "$scratch/dist" . >"$scratch/log" 2>&1 || { cat "$scratch/log"; exit 1; }
-sources=("$scratch"/dist/*.whl)
-[ "${1:-}" != --all ] || sources+=("$scratch"/dist/*.tar.gz "git+file://$PWD")
-for source in "${sources[@]}"; do
-  python -m venv --clear "$scratch/venv"
-  (cd "$scratch" && venv/bin/pip install -q "$source" && venv/bin/streamcopy demo)
-done
+ci/wheels.sh "$version"
+"$(conda_python "$version")" -m venv "$scratch/venv"
+has_gpu || export STREAMCOPY_DRIVER=sim
+(
+  cd "$scratch"
+  wheel=$(ls -t "$checkout"/dist/*-cp"${version/./}"-manylinux*.whl | head -n 1)
+  PATH="$scratch/venv/bin" pip install -q --only-binary :all: "$wheel[test]"
+  PATH="$scratch/venv/bin" streamcopy demo
+)
+PYTHON_GIL=1 "$scratch/venv/bin/pytest" -q
 
 # The core as part of another CMake project.
 install_build_tools
-cmake -S cpp/tests/consumer -B "$scratch/consumer" -G Ninja --log-level=WARNING
+cmake -S cpp/tests/consumer -B "$scratch/consumer" -G Ninja --log-level=WARNING -DCMAKE_UNITY_BUILD=ON
 cmake --build "$scratch/consumer" --parallel "$(nproc)" -- --quiet
 STREAMCOPY_DRIVER=sim "$scratch/consumer/consumer"

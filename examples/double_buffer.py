@@ -32,8 +32,10 @@ def main() -> None:
                 if time.monotonic() > deadline:
                     raise TimeoutError("the stream has stopped consuming")
                 time.sleep(0)
+            sc.host_fence()  # Arm could otherwise reorder a slot's stores with either counter.
             slots[i % 2] = i
-            filled[0] = i + 1  # On Arm, a release fence must come before this store.
+            sc.host_fence()
+            filled[0] = i + 1
     finally:
         filled[0] = MESSAGES  # Never leave a stream waiting.
 

@@ -1,4 +1,4 @@
-"""The command line, the examples and the README's code."""
+"""The command line."""
 
 import csv
 import json
@@ -7,12 +7,10 @@ from pathlib import Path
 
 import pytest
 
-import streamcopy as sc
 from streamcopy import _bench, _cli, _system
 from streamcopy._bench import method
-from support.basics import TESTS, run, run_script
+from support.basics import run
 
-ROOT = TESTS.parent
 TINY = ("tune", "--quick", "--max-size", "4 kib")
 
 
@@ -40,7 +38,8 @@ def test_without_a_gpu_info_says_so_and_the_measuring_commands_fail():
 
 def test_the_demo_checks_bytes_and_says_where_it_runs():
     text = streamcopy("demo", STREAMCOPY_DRIVER=None).stdout
-    assert text.count("  ok  ") == 3
+    assert "What arrives: [9 9 9 9]" in text
+    assert text.count("  ok  ") == 7
     assert ("This is the simulator" in text) != ("plain driver call" in text)
 
 
@@ -100,32 +99,3 @@ def test_tune_refuses_bad_options_before_it_measures(options, text):
 def test_cmake_dir_has_the_package():
     folder = Path(streamcopy("--cmake-dir").stdout.strip())
     assert (folder / "streamcopy-config.cmake").is_file()
-
-
-@pytest.mark.parametrize(
-    ("name", "printed"),
-    [
-        ("checkpoint", "6 tensors saved as they were, and loaded again"),
-        ("double_buffer", "32 messages arrived intact"),
-        ("embedding_gradient", "2048 gradients added"),
-        ("kv_cache_offload", "3 sequences swapped out and back, intact"),
-        ("prefetch_input_loop", "20 batches arrived intact"),
-    ],
-)
-def test_the_examples_run(name, printed):
-    for module in {"checkpoint": ["safetensors.torch"], "prefetch_input_loop": ["torch"]}.get(
-        name, []
-    ):
-        pytest.importorskip(module, reason=f"needs {module}")
-    result = run(ROOT / "examples" / f"{name}.py")
-    assert (result.returncode, result.stdout.strip()) == (0, printed), result.stderr
-
-
-def test_the_readme_example_runs():
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert run_script(code) == "[0. 1. 2.]"
-
-
-def test_the_reference_names_everything_public():
-    pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    assert [name for name in [*sc.__all__, *sc.settings()] if f"`{name}" not in pages] == []

@@ -23,6 +23,7 @@ from streamcopy._core import (
     explain_batch,
     explain_pointers,
     explain_rows,
+    host_fence,
     keep_alive,
     memcpy_async,
     pinned_empty,
@@ -46,7 +47,7 @@ from streamcopy._settings import Setting, configure, settings
 from streamcopy._system import Stats, stats
 from streamcopy._types import CudaError, Plan
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AtomicReduction",
@@ -81,6 +82,7 @@ __all__ = [
     "explain_batch",
     "explain_pointers",
     "explain_rows",
+    "host_fence",
     "keep_alive",
     "mem_op_features",
     "memcpy_async",

@@ -21,6 +21,8 @@ _OTHER_VARIABLES = [
 
 
 class Setting(NamedTuple):
+    """One entry of `settings()`."""
+
     value: int
     unit: str
     """`bytes`, `count` or `flag`."""

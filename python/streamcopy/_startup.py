@@ -12,6 +12,8 @@ _started = False
 
 def start() -> None:
     global _started
+    if sys.version_info >= (3, 13) and not sys._is_gil_enabled():
+        raise RuntimeError("streamcopy needs the GIL; unset PYTHON_GIL=0, or drop -X gil=0")
     _core.settings()  # A bad variable fails here, before anything is queued.
     with _lock:
         if _started:

@@ -53,7 +53,8 @@ def _kernel(name: str) -> Callable[..., Any]:
 
 def _update() -> None:
     global _library
-    wanted = (_switched_on or _blocks > 0) and torch.version.hip is None
+    has_cuda = torch._C._dispatch_has_kernel_for_dispatch_key("aten::scatter_add.out", _KEY)
+    wanted = (_switched_on or _blocks > 0) and has_cuda and torch.version.hip is None
     if wanted and _library is None:
         if not hasattr(torch.library, "get_kernel"):
             raise RuntimeError(f"this needs PyTorch 2.9 or later, but found {torch.__version__}")

@@ -118,13 +118,14 @@ def build_library(name, folder):
     return library
 
 
-def run(*command, **variables):
+def run(*command, cwd=None, **variables):
     """Run Python in a new process. A variable that is None is unset."""
     merged = {**os.environ, **variables}
     merged["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), merged.get("PYTHONPATH")]))
     return subprocess.run(
         [sys.executable, *map(str, command)],
         env={name: str(value) for name, value in merged.items() if value is not None},
+        cwd=cwd,
         capture_output=True,
         text=True,
         timeout=240,

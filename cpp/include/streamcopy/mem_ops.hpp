@@ -70,4 +70,8 @@ struct mem_op_features {
 STREAMCOPY_API transfer batch_mem_op(std::span<const mem_op> ops, stream_ref stream,
                                      owner held = {}, std::span<const dependency> after = {});
 
+/// Orders this thread's accesses to pinned memory, as the GPU sees them. Call it between writing
+/// data and raising the flag that a `wait_value` watches, and between reading a flag and the data.
+STREAMCOPY_API void host_fence() noexcept;
+
 }  // namespace streamcopy

@@ -39,7 +39,8 @@ class janitor {
   }
 
   void wake() {
-    if (asked_.load(std::memory_order_relaxed) || asked_.exchange(true)) return;
+    // Not relaxed: on Arm it could then pass the unlock that made the memory idle.
+    if (asked_.load() || asked_.exchange(true)) return;
     {
       const std::scoped_lock lock{mutex_};
     }

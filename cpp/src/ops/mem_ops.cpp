@@ -56,4 +56,12 @@ transfer batch_mem_op(std::span<const mem_op> ops, stream_ref stream, owner held
   return queue_mem_ops(ops, stream, std::move(held), after, detail::ended_by::program);
 }
 
+void host_fence() noexcept {
+#ifdef __aarch64__
+  asm volatile("dmb osh" ::: "memory");  // C++ fences reach only as far as the other cores.
+#else
+  __sync_synchronize();
+#endif
+}
+
 }  // namespace streamcopy

@@ -42,6 +42,7 @@ struct stall::state : immovable {
       const std::scoped_lock lock{mutex};
       released = true;
     }
+    host_fence();  // What the caller wrote during the stall comes first.
     std::atomic_ref{* flag} = 1;
     woken.notify_one();
     watchdog.join();

@@ -112,6 +112,10 @@ void bind_devices(py::module_& module) {
 void bind_system(py::module_& module) {
   bind_settings(module);
   bind_devices(module);
+  module.def("host_fence", sc::host_fence,
+             "Order this thread's accesses to pinned memory, as the GPU sees them.\n\n"
+             "Call it between writing data and raising the flag that a WaitValue watches, and\n"
+             "between reading a flag that the stream wrote and the data. Arm needs it.");
   module.def("start", ensure_started);
   module.def("start_releases", start_release_thread);
   module.def("stop_releases", stop_release_thread);

@@ -31,12 +31,26 @@ def _load_driver() -> None:
         os.environ["STREAMCOPY_DRIVER"] = "sim"
 
 
+def _check(name: str, passed: object) -> None:
+    if not passed:
+        raise SystemExit(f"streamcopy: wrong bytes arrived ({name})")
+    print(f"  ok  {name}")
+
+
+def _show_hazard(stream: sc.Stream) -> None:
+    device, source = sc.device_empty(NBYTES, stream=stream), _pinned(7)
+    with stall(stream):
+        sc.memcpy_async(device.ptr, source.ctypes.data, NBYTES, stream)
+        del source
+        reuser = _pinned(9)
+    print("\nA bare copy of sevens waits in a busy stream. Its source is dropped, and a new array")
+    print(f"is filled with {reuser[0]}s. What arrives: {sc.to_host(device, stream)[:4]}")
+
+
 def _show_safety(stream: sc.Stream) -> None:
     uploads = {}
     with stall(stream):
-        uploads["pinned source dropped, and new pinned memory filled"] = sc.to_device(
-            _pinned(7), stream
-        )
+        uploads["pinned source dropped, and a new array filled"] = sc.to_device(_pinned(7), stream)
         reuser = _pinned(9)
         pageable = np.full(NBYTES, 7, np.uint8)
         uploads["pageable source overwritten after the call"] = sc.to_device(pageable, stream)
@@ -46,11 +60,37 @@ def _show_safety(stream: sc.Stream) -> None:
             pinned, stream, read="now"
         )
         pinned[:] = reuser
-    print("\nUploads queued behind a stalled stream, none of which waited for it:")
+    print("\nThe same with to_device. Sevens arrive, and no call waits for the stream:")
     for name, device in uploads.items():
-        if not (sc.to_host(device, stream) == 7).all():
-            raise SystemExit(f"streamcopy: wrong bytes arrived ({name})")
-        print(f"  ok  {name}")
+        _check(name, (sc.to_host(device, stream) == 7).all())
+
+
+def _show_calls(stream: sc.Stream) -> None:
+    print("\nIn a program:")
+    batches = [{"x": np.full(4, i), "name": f"batch {i}"} for i in range(3)]
+    seen = [sc.to_host(batch["x"])[0] for batch in sc.prefetch(batches)]
+    _check("prefetch: batches arrive on the GPU, in order", seen == [0, 1, 2])
+
+    weights = sc.to_device_tree({"layer": [np.ones(4)]}, stream)
+    snapshot = sc.to_host_async(weights)
+    sc.copy(weights["layer"][0], np.zeros(4))
+    _check(
+        "to_host_async: a later step leaves the snapshot alone", snapshot.result()["layer"][0].all()
+    )
+
+    blocks = np.arange(4 * 8 * 16, dtype=np.float32).reshape(4, 8, 16)
+    cache, pool = sc.to_device_batch(blocks, stream), np.empty((4, 2, 16), np.float32)
+    with sc.register(pool):
+        sc.copy_rows(pool, cache, src_index=[5, 2], axis=1)
+    _check(
+        "copy_rows: two blocks of every layer reach registered memory",
+        (pool == blocks[:, [5, 2]]).all(),
+    )
+
+    if sc.warm_up() is None:
+        table = sc.to_device(np.zeros((2, 16), np.float32), stream)
+        sc.add_rows(table, np.ones((3, 16), np.float32), dst_index=[1, 0, 1])
+        _check("add_rows: repeated rows add up", sc.to_host(table)[:, 0].tolist() == [1, 2])
 
 
 def _show_routes(stream: sc.Stream) -> None:
@@ -74,7 +114,9 @@ def run(_: argparse.Namespace) -> None:
     print(_system.describe_machine())
     sc.warm_up()
     stream = sc.Stream()
+    _show_hazard(stream)
     _show_safety(stream)
+    _show_calls(stream)
     _show_routes(stream)
     if not _system.driver().simulated:
         print()

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Builds the sdist, and from it a manylinux_2_28 wheel for each Python, into dist/.
+# Arguments choose the versions, as in `ci/wheels.sh 3.12 3.14t`. It needs micromamba.
+source "$(dirname "$0")/common.sh"
+command -v micromamba >/dev/null || { echo "Install micromamba first." >&2; exit 1; }
+[ $# -gt 0 ] || set -- 3.11 3.12 3.13 3.14 3.14t
+machine=$(uname -m)
+platform=linux-${machine/x86_64/64}
+tools=$(conda_prefix compiler "gxx_$platform=14" "sysroot_$platform=2.28" patchelf)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+pip install -q build auditwheel
+quietly python -m build --sdist --outdir "$scratch" .
+for version in "$@"; do
+  # The compiler's own C++ library is newer than the platform allows, so each binary has a private copy.
+  CXX="$tools/bin/$machine-conda-linux-gnu-g++" LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL" \
+    quietly "$(conda_python "$version")" -m pip wheel --no-deps --no-cache-dir \
+    --wheel-dir "$scratch/$version" "$scratch"/*.tar.gz
+  PATH="$PATH:$tools/bin" quietly auditwheel repair --plat "manylinux_2_28_$machine" --only-plat \
+    --wheel-dir dist "$scratch/$version"/*.whl
+done
+mv "$scratch"/*.tar.gz dist
+ls dist
