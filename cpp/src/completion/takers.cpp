@@ -130,7 +130,7 @@ struct thread_record : immovable {
 
   ~thread_record() {
     thread_ended = true;
-    if (gettid() == getpid()) return;  // The process is exiting.
+    if (thread_number() == getpid()) return;  // The process is exiting.
     for (const auto& [each, device] : per_thread_lanes) {
       close(each, stream_ref::from_integer(per_thread_handle), device);
     }

@@ -34,7 +34,7 @@ struct used_contexts : immovable {
 
   ~used_contexts() {
     ended = true;
-    if (gettid() == getpid()) return;
+    if (thread_number() == getpid()) return;
     const auto deadline = clock::now() + 10s;
     for (CUcontext each : all) {
       destroy_relaxed([&] { drain(cu(), each, deadline); });

@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#include "support/waiting.hpp"
 
 #include <climits>
 
@@ -17,7 +18,7 @@ void wake_sleepers_on(std::atomic<unsigned>& word) noexcept {
   syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
 }
 
-void sleeper::enrol() noexcept { thread_ = gettid(); }
+void sleeper::enrol() noexcept { thread_ = thread_number(); }
 
 void sleeper::wake() noexcept {
   if (asleep_ == 0) return;

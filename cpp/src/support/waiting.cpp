@@ -3,6 +3,8 @@
 #include <streamcopy/transfer.hpp>
 
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -58,6 +60,8 @@ void start_background_thread(const char* name, std::function<void()> body) {
     body();
   }}.detach();
 }
+
+int thread_number() noexcept { return static_cast<int>(syscall(SYS_gettid)); }  // For glibc 2.28.
 
 bool on_background_thread() noexcept { return in_background; }
 

@@ -51,6 +51,9 @@ class backoff {
 /// Starts a thread that never ends and takes no asynchronous signal.
 void start_background_thread(const char* name, std::function<void()> body);
 
+/// The kernel's number for this thread. That of the main thread is the process's.
+[[nodiscard]] int thread_number() noexcept;
+
 /// Whether this is such a thread, or one that `set_background_thread` was called on.
 [[nodiscard]] bool on_background_thread() noexcept;
 void set_background_thread() noexcept;
