@@ -49,7 +49,7 @@ void bind_device_array(py::module_& module) {
       "size",
       [](const device_array& self) {
         const auto& shape = self.type().shape;
-        return std::reduce(shape.begin(), shape.end(), std::size_t{1}, std::multiplies{});
+        return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies{});
       },
       "The number of elements.");
   array_class::method("__len__", [](py::handle object) {

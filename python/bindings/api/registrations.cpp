@@ -30,8 +30,8 @@ py::object register_buffer(py::handle buffer) {
   held.add(buffer);
   if (given.lease) held.add(given.lease);
   try {
-    auto pinned =
-        without_gil([&, kept = held.to_owner()] { return sc::registration{first, nbytes, kept}; });
+    sc::owner kept = held.to_owner();
+    auto pinned = without_gil([&] { return sc::registration{first, nbytes, std::move(kept)}; });
     return registration_type::make(registration_object{std::move(pinned), nbytes});
   } catch (const std::exception&) {
     release_now();

@@ -14,6 +14,9 @@ sc::element_type to_element_type(const py::dtype& dtype, label name) {
   const auto* found = std::ranges::find_if(known, [&](py::handle each) { return each.is(dtype); });
   if (found != known.end()) return static_cast<sc::element_type>(found - known.begin());
   for (std::size_t i = 0; i < names.size(); ++i) {
+    // Looking up bfloat16 imports ml_dtypes, which is slow.
+    if (static_cast<sc::element_type>(i) == sc::element_type::bfloat16 && dtype.itemsize() != 2)
+      continue;
     if (!same_dtype(dtype, to_dtype(py::str{names[i]}))) continue;
     if (!known[i]) known[i] = dtype.inc_ref();
     return static_cast<sc::element_type>(i);
