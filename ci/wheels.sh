@@ -10,11 +10,16 @@ tools=$(conda_prefix compiler "gxx_$platform=14" "sysroot_$platform=2.28" patche
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
+# The compiler's C++ library is newer than the platform allows, so each binary has a private copy.
+# Its built-in specs, unlike conda's, put no path of the build machine into the binaries.
+compiler="$tools/bin/$machine-conda-linux-gnu-g++"
+"$compiler" -dumpspecs >"$scratch/specs"
+linking="-specs=$scratch/specs -static-libstdc++ -Wl,--exclude-libs,ALL"
+
 pip install -q build auditwheel
 quietly python -m build --sdist --outdir "$scratch" .
 for version in "$@"; do
-  # The compiler's own C++ library is newer than the platform allows, so each binary has a private copy.
-  CXX="$tools/bin/$machine-conda-linux-gnu-g++" LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL" \
+  CXX=$compiler LDFLAGS=$linking \
     quietly "$(conda_python "$version")" -m pip wheel --no-deps --no-cache-dir \
     --wheel-dir "$scratch/$version" "$scratch"/*.tar.gz
   PATH="$PATH:$tools/bin" quietly auditwheel repair --plat "manylinux_2_28_$machine" --only-plat \

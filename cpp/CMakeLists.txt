@@ -35,6 +35,8 @@ file(GLOB sim_sources CONFIGURE_DEPENDS sim/*.cpp)
 add_library(streamcopy_sim MODULE ${sim_sources} src/support/waiting.cpp)
 unite_by_folder(streamcopy_sim ${sim_sources})
 target_link_libraries(streamcopy_sim PRIVATE streamcopy_internals)
+# An old system's libgcc_s lacks the conversions of 16-bit floats.
+target_link_libraries(streamcopy_sim PRIVATE $<$<CXX_COMPILER_ID:GNU>:gcc>)
 # The kernels read bytes as wider words.
 target_compile_options(streamcopy_sim PRIVATE -fno-strict-aliasing)
 add_dependencies(streamcopy streamcopy_sim)
