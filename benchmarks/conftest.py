@@ -58,10 +58,6 @@ def _misses():
 
 
 def pytest_sessionfinish(session):
-    if path := session.config.getoption("--chart"):
-        import chart
-
-        chart.draw({each.name: timings for each, timings in _results.items()}, path)
     if _misses() and not _system.driver().simulated and session.exitstatus == pytest.ExitCode.OK:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -77,3 +73,7 @@ def pytest_terminal_summary(terminalreporter):
     if _misses():
         terminalreporter.section("missed targets")
         terminalreporter.write_line("\n".join(_misses()))
+    if path := terminalreporter.config.getoption("--chart"):
+        import chart
+
+        chart.draw({each.name: timings for each, timings in _results.items()}, path)
