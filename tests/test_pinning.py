@@ -245,6 +245,13 @@ print(simulator.knob("registered_bytes"))
     assert run_script(script) == "(True, True) 1\n0"
 
 
+@pytest.mark.gpu
+def test_dropped_memory_is_unpinned_with_no_further_call():
+    """Other processes' work on the GPU delays it."""
+    script = IDLE + "eventually(lambda: state() == (False, False), 200)\nprint(state())"
+    assert run_script(script) == "(False, False)"
+
+
 def test_a_large_array_has_its_exact_size_and_works(stream):
     before = sc.stats().pinned_bytes
     host = sc.pinned_empty(LARGE + 2 * MIB)
