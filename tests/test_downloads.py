@@ -77,6 +77,15 @@ def test_arrays_on_the_host_are_copied_during_the_call(route, stream):
     assert [each.tolist() for each in download.result(60)] == [5, [1, 1], [7] * 4, []]
 
 
+def test_a_dropped_download_writes_into_no_other_array(stream):
+    device = device_filled(64, 7, stream)
+    with stall(stream):
+        sc.to_host_async(device)
+        reusers = [pinned_filled(64, 9) for _ in range(8)]
+    drain(stream)
+    assert np.unique(reusers).tolist() == [9]
+
+
 def test_views_and_large_arrays_arrive_whole(route, stream):
     data = random_bytes(6 * MIB).reshape(2048, -1)
     device = sc.to_device(data, stream)

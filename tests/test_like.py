@@ -20,6 +20,7 @@ from support.basics import (
     pinned_filled,
     random_bytes,
     run_script,
+    stalled_for_a_moment,
     values_in,
 )
 
@@ -102,6 +103,18 @@ def test_a_graph_on_another_stream_holds_the_result(allocator, other):
     let_releases_run()
     graph.launch()
     assert values_in(watch(), other) == {7}
+
+
+def test_a_graph_on_another_stream_gets_memory_that_its_last_user_has_left(allocator, other):
+    nines, earlier = pinned_filled(64, 9), sc.to_device(bytes(64), like=allocator.like)
+    with stalled_for_a_moment(allocator.stream):
+        write_later(allocator, earlier, nines)
+        del earlier
+        with capture(other) as graph:
+            result = sc.to_device(pageable_filled(64, 7), other, like=allocator.like)
+        graph.launch()
+        drain(other)
+    assert values_in(result) == {7}
 
 
 def test_a_graphs_memory_is_not_filled_from_outside_it(allocator, other):

@@ -3,7 +3,6 @@
 import mmap
 import os
 import threading
-import time
 import weakref
 from multiprocessing import shared_memory
 
@@ -21,6 +20,7 @@ from support.basics import (
     let_releases_run,
     random_bytes,
     run_script,
+    stalled_for_a_moment,
     values_in,
 )
 
@@ -158,19 +158,11 @@ def test_past_the_limit_nothing_stays_pinned():
 
 def test_close_waits_for_a_copy(stream):
     host, device = np.zeros(64, "u1"), device_filled(64, 7, stream)
-    registration, entered = sc.register(host), threading.Event()
-
-    def hold_up():
-        with stall(stream):
-            sc.copy(host, device)
-            entered.set()
-            time.sleep(0.05)
-
-    (thread := threading.Thread(target=hold_up)).start()
-    assert entered.wait(20)
-    registration.close()
-    assert set(host.tolist()) == {7}
-    thread.join()
+    registration = sc.register(host)
+    with stalled_for_a_moment(stream):
+        sc.copy(host, device)
+        registration.close()
+        assert set(host.tolist()) == {7}
 
 
 def test_close_raises_behind_a_stall_that_only_its_caller_can_end(stream):

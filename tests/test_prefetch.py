@@ -26,6 +26,7 @@ from support.basics import (
     pageable_filled,
     pinned_filled,
     run_script,
+    stalled_for_a_moment,
     values_in,
 )
 
@@ -144,11 +145,16 @@ def test_the_thread_and_its_loader_spare_a_capture(stream):
 
 
 def test_a_batch_that_is_taken_inside_a_capture_arrives_at_each_launch(allocator):
-    epoch = iter(sc.prefetch([pageable_filled(64, 7)], like=allocator.like))
-    with allocator.graph() as replay:
-        batch = next(epoch)
-    replay()
-    drain(0)
+    source = pageable_filled(64, 1)
+    batches = sc.prefetch([source], like=allocator.like)
+    list(batches)
+    source[:] = 7
+    with stalled_for_a_moment(batches._streams[0]):
+        epoch = iter(batches)
+        with allocator.graph() as replay:
+            batch = next(epoch)
+        replay()
+        drain(0)
     drain(allocator.stream)
     assert values_in(batch) == {7}
 

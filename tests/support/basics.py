@@ -103,6 +103,22 @@ def release_thread_blocked(stream):
         go_on.set()
 
 
+@contextmanager
+def stalled_for_a_moment(stream):
+    """For a block that is meant to wait for the stream."""
+    entered = threading.Event()
+
+    def hold_up():
+        with stall(stream):
+            entered.set()
+            time.sleep(0.3)
+
+    (thread := threading.Thread(target=hold_up)).start()
+    assert entered.wait(20)
+    yield
+    thread.join()
+
+
 def on_thread(function, *arguments):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function, *arguments).result(120)
