@@ -10,6 +10,10 @@ export STREAMCOPY_DRIVER=sim
 fixed_addresses=(setarch "$(uname -m)" -R)
 "${fixed_addresses[@]}" true 2>/dev/null || fixed_addresses=()
 
+# These load large libraries, or fill much memory.
+too_heavy="300_000 or pandas or arrow or test_jax or pytorch or safetensors or data_loader"
+too_heavy+=" or large or limit or idle or machine or kv_cache"
+
 # $1 names the sanitizer's runtime and the build, and $2 has the compiler flags.
 check() {
   build_with "$1" "$2" -DSTREAMCOPY_PYTHON=ON -Dpybind11_DIR="$(python -m pybind11 --cmakedir)"
@@ -22,8 +26,9 @@ check() {
     ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 OPENBLAS_NUM_THREADS=1 \
     TSAN_OPTIONS="halt_on_error=1:allocator_may_return_null=1:suppressions=$PWD/ci/tsan-suppressions.txt" \
     LD_PRELOAD="$("$compiler" -print-file-name="lib$1.so") $("$compiler" -print-file-name=libstdc++.so)" \
-    python -m pytest -q --capture=sys -k "not 300_000 and not pandas and not arrow" \
-    tests/test_{await,bad_input,dropped_memory,hand_over,inputs,lifetime,model,ordering,protocols,threads}.py
+    python -m pytest -q --capture=sys -k "not ($too_heavy)" \
+    tests/test_{await,bad_input,downloads,dropped_memory,hand_over,inputs,layered_rows,lifetime,like}.py \
+    tests/test_{model,ordering,pinning,prefetch,protocols,threads,trees}.py
 }
 
 check tsan "-O1 -g1 -fsanitize=thread"
