@@ -106,7 +106,7 @@ def changed(**fields):
 
 DAMAGED = {
     "not valid JSON": TEXT[:40],
-    "JSON (max": "[" * 50_000,
+    "is not valid JSON (": "[" * 50_000,  # Before Python 3.14, by a RecursionError.
     "no JSON object": "[]",
     "larger than 64 KiB": TEXT + " " * 70_000,
     "format 2, not 1; upgrade": changed(format=2),
