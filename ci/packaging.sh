@@ -16,7 +16,7 @@ has_gpu || export STREAMCOPY_DRIVER=sim
   PATH="$scratch/venv/bin" pip install -q --only-binary :all: "$wheel[test]"
   PATH="$scratch/venv/bin" streamcopy demo
 )
-PYTHON_GIL=1 "$scratch/venv/bin/pytest" -q
+"$scratch/venv/bin/pytest" -q
 
 # The core as part of another CMake project.
 install_build_tools

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Builds the sdist, and from it a manylinux_2_28 wheel for each Python, into dist/.
-# Arguments choose the versions, as in `ci/wheels.sh 3.12 3.14t`. It needs micromamba.
+# Arguments choose the versions, as in `ci/wheels.sh 3.12 3.14`. It needs micromamba.
 source "$(dirname "$0")/common.sh"
 command -v micromamba >/dev/null || { echo "Install micromamba first." >&2; exit 1; }
-[ $# -gt 0 ] || set -- 3.11 3.12 3.13 3.14 3.14t
+[ $# -gt 0 ] || set -- 3.11 3.12 3.13 3.14
 machine=$(uname -m)
 platform=linux-${machine/x86_64/64}
 tools=$(conda_prefix compiler "gxx_$platform=14" "sysroot_$platform=2.28" patchelf)

@@ -29,8 +29,10 @@ EXAMPLES = {
 
 def run_code(code, folder):
     for library in set(re.findall(r"import .*?(torch|safetensors)|streamcopy\.(rmm)", code)):
-        if not find_spec("".join(library)) or ("rmm" in library and _system.driver().simulated):
-            pytest.skip(f"needs {''.join(library)}, and RMM needs a real GPU")
+        if not find_spec("".join(library)):
+            pytest.skip(f"needs {''.join(library)}")
+        if "rmm" in library and _system.driver().simulated:
+            pytest.skip("RMM needs a real GPU")
     (folder / "program.py").write_text(code)
     result = run("program.py", cwd=folder)
     assert result.returncode == 0, result.stderr
