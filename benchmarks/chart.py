@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 
 from streamcopy import _system
-from streamcopy._bench.method import LIMIT, OURS
+from streamcopy._tools.bench.method import LIMIT, OURS
 
 LABELS = {
     "copy, 4 KiB pinned": "Copy 4 KiB from pinned memory",

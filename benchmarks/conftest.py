@@ -4,7 +4,7 @@ import pytest
 
 import streamcopy as sc
 from streamcopy import _system
-from streamcopy._bench import method
+from streamcopy._tools.bench import method
 
 _results = {}
 _notes = []

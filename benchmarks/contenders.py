@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from streamcopy._bench import find_peers
+from streamcopy._tools.bench import find_peers
 
 
 @functools.cache

@@ -9,8 +9,8 @@ import numpy as np
 
 import streamcopy as sc
 from streamcopy import _system
-from streamcopy._bench.headline import KIB, MIB, pinned_copy
-from streamcopy._bench.method import random_bytes
+from streamcopy._tools.bench.headline import KIB, MIB, pinned_copy
+from streamcopy._tools.bench.method import random_bytes
 
 GIB = 1 << 30
 

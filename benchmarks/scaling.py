@@ -9,7 +9,7 @@ import numpy as np
 import streamcopy as sc
 from shuffles import Shuffle
 from soak import footprint
-from streamcopy._bench.method import Trial, random_bytes
+from streamcopy._tools.bench.method import Trial, random_bytes
 
 PIECE_BYTES = 64
 # With these, malloc gives nothing back, so what is resident after a call is the call's peak.

@@ -7,9 +7,9 @@ import numpy as np
 
 import streamcopy as sc
 from streamcopy import _system
-from streamcopy._bench.headline import pinned_copy
-from streamcopy._bench.method import Workload, random_bytes
-from streamcopy._bench.peers import Ours
+from streamcopy._tools.bench.headline import pinned_copy
+from streamcopy._tools.bench.method import Workload, random_bytes
+from streamcopy._tools.bench.peers import Ours
 
 DIRECTIONS = ["upload", "download", "device"]
 

@@ -12,8 +12,8 @@ import numpy as np
 
 import streamcopy as sc
 from streamcopy import _system
-from streamcopy._bench.headline import pinned_copy
-from streamcopy._bench.method import random_bytes
+from streamcopy._tools.bench.headline import pinned_copy
+from streamcopy._tools.bench.method import random_bytes
 
 PHASES = 10
 COPIES_A_TRIP = 3

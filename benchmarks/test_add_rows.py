@@ -8,7 +8,7 @@ import pytest
 
 import streamcopy as sc
 from contenders import peer
-from streamcopy._bench.method import BEST_PEER, OURS, Target, Trial, Workload
+from streamcopy._tools.bench.method import BEST_PEER, OURS, Target, Trial, Workload
 
 M = 1 << 20
 # Rows, width, destinations, how they are drawn, and the targets for float32 and bfloat16.

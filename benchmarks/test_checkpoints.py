@@ -10,8 +10,8 @@ import pytest
 
 import streamcopy as sc
 from contenders import peer
-from streamcopy import _downloads
-from streamcopy._bench.method import BEST_PEER, OURS, Target, Trial, Workload
+from streamcopy._tools.bench.method import BEST_PEER, OURS, Target, Trial, Workload
+from streamcopy._tree import downloads
 
 SIZES = [4096, 1024 * 2048, 2048 * 2048, 3040 * 2048] * 80  # Elements of two bytes.
 
@@ -63,7 +63,7 @@ def test_loading(weights, tmp_path, race, note):
 def test_saving(route, weights, monkeypatch, note):
     torch, expected = peer("PyTorch").torch, checksums(weights)
     if route == "pinned memory":
-        monkeypatch.setattr(_downloads, "LEAST_SNAPSHOT_BYTES", 1 << 62)
+        monkeypatch.setattr(downloads, "LEAST_SNAPSHOT_BYTES", 1 << 62)
 
     def milliseconds(start):
         began = time.perf_counter()

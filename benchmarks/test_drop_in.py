@@ -8,9 +8,9 @@ import pytest
 
 import streamcopy as sc
 from contenders import peer
-from streamcopy._bench.headline import KIB, MIB, pinned_copy
-from streamcopy._bench.method import OURS, Target, Workload, random_bytes
 from streamcopy._system import format_size
+from streamcopy._tools.bench.headline import KIB, MIB, pinned_copy
+from streamcopy._tools.bench.method import OURS, Target, Workload, random_bytes
 
 
 @pytest.mark.parametrize("name", ["PyTorch", "CuPy"])

@@ -3,9 +3,9 @@
 from functools import partial
 
 from contenders import peer
-from streamcopy._bench.headline import MIB
-from streamcopy._bench.method import Target, Workload, random_bytes
-from streamcopy._bench.peers import Ours
+from streamcopy._tools.bench.headline import MIB
+from streamcopy._tools.bench.method import Target, Workload, random_bytes
+from streamcopy._tools.bench.peers import Ours
 
 
 def test_from_dlpack(race):

@@ -1,7 +1,7 @@
 """The tables that `streamcopy bench` prints."""
 
 from contenders import each_of, peers
-from streamcopy._bench import headline, in_a_program
+from streamcopy._tools.bench import headline, in_a_program
 
 
 @each_of(headline(peers()[0]))

@@ -10,8 +10,8 @@ import pytest
 
 import streamcopy as sc
 from contenders import peer
-from streamcopy._bench.method import LIMIT, OURS, Target, Trial, Workload
-from streamcopy._bench.products import beside_products
+from streamcopy._tools.bench.method import LIMIT, OURS, Target, Trial, Workload
+from streamcopy._tools.bench.products import beside_products
 
 LAYERS, BLOCKS, MOVED = 32, 1024, 256
 HOSTS = ["page-first", "layer-first", "layer-first, one range"]

@@ -7,7 +7,7 @@ import pytest
 
 import streamcopy as sc
 from streamcopy import _system
-from streamcopy._bench.method import OURS, Target, Trial, Workload
+from streamcopy._tools.bench.method import OURS, Target, Trial, Workload
 
 BARE = "cuda.bindings"
 

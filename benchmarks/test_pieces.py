@@ -9,10 +9,19 @@ import pytest
 import streamcopy as sc
 from contenders import peer, peers
 from shuffles import DIRECTIONS, Shuffle
-from streamcopy import _settings, _system
-from streamcopy._bench.headline import KIB, MIB, bare_copy
-from streamcopy._bench.method import BEST_PEER, LIMIT, OURS, Target, Trial, Workload, random_bytes
-from streamcopy._bench.peers import Ours
+from streamcopy import _system
+from streamcopy._config import settings
+from streamcopy._tools.bench.headline import KIB, MIB, bare_copy
+from streamcopy._tools.bench.method import (
+    BEST_PEER,
+    LIMIT,
+    OURS,
+    Target,
+    Trial,
+    Workload,
+    random_bytes,
+)
+from streamcopy._tools.bench.peers import Ours
 
 SIMULATED = _system.driver().simulated
 COUNT = 200 if SIMULATED else 10_000
@@ -121,7 +130,7 @@ def test_to_device_batch(race):
     )
 
 
-without_the_batch_call = partial(_settings.overridden, {"use_batch": 0})
+without_the_batch_call = partial(settings.overridden, {"use_batch": 0})
 SHAPES = [
     (count, nbytes)
     for count in ((1, 16) if SIMULATED else (1, 2, 3, 4, 8, 16, 128, 1000, 10_000, 100_000))

@@ -9,7 +9,7 @@ import pytest
 
 import scaling
 from streamcopy import _system
-from streamcopy._bench.method import OURS, Target, Workload
+from streamcopy._tools.bench.method import OURS, Target, Workload
 
 TENTH = 2_000 if _system.driver().simulated else 100_000
 WHOLE = 10 * TENTH

@@ -12,9 +12,9 @@ import pytest
 
 import streamcopy as sc
 from streamcopy import _system
-from streamcopy._bench.headline import KIB, pinned_copy
-from streamcopy._bench.method import OURS, Target, Workload, random_bytes
-from streamcopy._bench.peers import Ours
+from streamcopy._tools.bench.headline import KIB, pinned_copy
+from streamcopy._tools.bench.method import OURS, Target, Workload, random_bytes
+from streamcopy._tools.bench.peers import Ours
 
 
 def test_await(race):
@@ -55,7 +55,7 @@ def test_sixteen_threads(race):
 
 PACED = """
 import sys
-from streamcopy._bench import peers, programs
+from streamcopy._tools.bench import peers, programs
 trials = programs.once_a_millisecond(peers.Ours())
 print([each.prepare(0) for each in trials.values()], flush=True)
 for name in sys.stdin:

@@ -8,7 +8,7 @@ import pytest
 
 import streamcopy as sc
 from contenders import peer
-from streamcopy._bench.method import BEST_PEER, LIMIT, OURS, Target, Trial, Workload
+from streamcopy._tools.bench.method import BEST_PEER, LIMIT, OURS, Target, Trial, Workload
 
 
 @pytest.fixture

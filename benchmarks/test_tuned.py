@@ -9,9 +9,10 @@ import pytest
 import streamcopy as sc
 from contenders import each_of
 from shuffles import DIRECTIONS, Shuffle
-from streamcopy import _settings, _system
-from streamcopy._bench import headline
-from streamcopy._bench.method import OURS, Target
+from streamcopy import _system
+from streamcopy._config import settings
+from streamcopy._tools.bench import headline
+from streamcopy._tools.bench.method import OURS, Target
 
 TARGET = Target("defaults", 1 / 1.05)
 
@@ -43,7 +44,7 @@ def both_ways(tunings):
 
     def trials(trial):
         return {
-            name: dataclasses.replace(trial, scope=partial(_settings.overridden, defaults | values))
+            name: dataclasses.replace(trial, scope=partial(settings.overridden, defaults | values))
             for name, values in {OURS: tunings[0][0].settings, "defaults": {}}.items()
         }
 

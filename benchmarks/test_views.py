@@ -7,9 +7,9 @@ import pytest
 
 import streamcopy as sc
 from contenders import peer
-from streamcopy._bench.headline import bare_copy, pinned_copy
-from streamcopy._bench.method import LIMIT, OURS, Target, Workload, random_bytes
-from streamcopy._bench.peers import Ours
+from streamcopy._tools.bench.headline import bare_copy, pinned_copy
+from streamcopy._tools.bench.method import LIMIT, OURS, Target, Workload, random_bytes
+from streamcopy._tools.bench.peers import Ours
 
 
 def upload_limit(data):

@@ -1,4 +1,4 @@
-"""Compile cpp/src/kernels/kernels.cu to the PTX files beside it; with --check, only compare.
+"""Compile cpp/src/kernels/kernels.cu to the PTX files in its folders; with --check, only compare.
 
 It uses NVRTC 12.8 (`pip install nvidia-cuda-nvrtc-cu12==12.8.93`), whose PTX loads on every
 driver that has the batch call.
@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 KERNELS = Path(__file__).resolve().parents[1] / "cpp" / "src" / "kernels"
-MODULES = {"copy": ("COPY", 70), "add": ("ADD", 70), "add_sm_90": ("ADD", 90)}
+MODULES = {"copy/copy": ("COPY", 70), "add/add": ("ADD", 70), "add/add_sm_90": ("ADD", 90)}
 """Each file's list of kernels, and its architecture."""
 
 
@@ -36,9 +36,9 @@ def compile_ptx(kernels: str, architecture: int) -> str:
         return text.value.decode()
 
     source = (KERNELS / "kernels.cu").read_bytes()
-    headers = sorted([*KERNELS.glob("*.hpp"), *KERNELS.glob("*.cuh")])
+    headers = sorted([*KERNELS.rglob("*.hpp"), *KERNELS.glob("*.cuh")])
     texts = strings(*(each.read_bytes() for each in headers))
-    names = strings(*(f"kernels/{each.name}".encode() for each in headers))
+    names = strings(*(f"kernels/{each.relative_to(KERNELS)}".encode() for each in headers))
     nvrtc.nvrtcCreateProgram(
         ctypes.byref(program), source, b"kernels.cu", len(headers), texts, names
     )

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +12,8 @@ from streamcopy import _system
 from support import allocators, simulator
 from support.basics import eventually, let_releases_run
 
+# A job that a shell starts in the background ignores Ctrl-C, and so would our child processes.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["STREAMCOPY_PROFILE"] = "off"
 try:
     _system.driver()

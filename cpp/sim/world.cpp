@@ -38,7 +38,7 @@ machine* build_world() {
   for (const char* name :
        {"fail_after", "fail_count", "fail_thread", "calls", "violations", "pinned_bytes",
         "device_bytes", "streams", "events", "contexts", "host_nodes", "registered_bytes",
-        "other_kernels", "drains", "logging", "noise_permille"}) {
+        "other_kernels", "drains", "logging", "trace_thread", "noise_permille"}) {
     made->knobs[name] = 0;
   }
   made->knobs["pinned_limit"] = made->knobs["device_limit"] = 16LL << 30;
@@ -130,7 +130,12 @@ void log_call(const char* name, std::size_t nbytes, unsigned flags) {
                         std::to_string(flags));
 }
 
-void begin_call(bool needs_healthy_context) {
+void begin_call(const void* address, bool needs_healthy_context) {
+  if (std::cmp_equal(world().knob("trace_thread"), this_thread().serial)) {
+    const symbols all = all_symbols();
+    world().log.push_back(std::string{std::ranges::find(all, address, &symbol::address)->name} +
+                          " 0 0");
+  }
   if (this_thread().is_engine) violation("a driver callback called CUDA");
   inject_fault();
   require(!needs_healthy_context || world().sticky_error == CUDA_SUCCESS, world().sticky_error);

@@ -187,8 +187,8 @@ struct symbol {
 };
 using symbols = std::vector<symbol>;
 
-/// Applies injected faults and the sticky error.
-void begin_call(bool needs_healthy_context);
+/// Traces the call at that address, and applies injected faults and the sticky error.
+void begin_call(const void* address, bool needs_healthy_context);
 
 template <auto Function, bool NeedsHealthyContext>
 struct entry;
@@ -198,7 +198,7 @@ struct entry<Function, NeedsHealthyContext> {
   static CUresult call(Arguments... arguments) noexcept {
     const std::scoped_lock lock{world().mutex};
     try {
-      begin_call(NeedsHealthyContext);
+      begin_call(reinterpret_cast<const void*>(call), NeedsHealthyContext);
       return Function(arguments...);
     } catch (const refusal& refused) {
       return refused.code;

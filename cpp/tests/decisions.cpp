@@ -1,9 +1,11 @@
 // The pure parts, which need no driver.
 #include "layout/layout.hpp"
 #include "memory/arena.hpp"
-#include "plan/path.hpp"
+#include "plan/staging.hpp"
 #include "staging/byte_copy.hpp"
 #include "support.hpp"
+
+#include <streamcopy/detail/inline_vector.hpp>
 
 #include <random>
 
@@ -22,15 +24,15 @@ TEST(rule, takes_the_first_row_that_matches) {
   EXPECT_EQ(sc::choose_route(131073, {}, {}), route::batch);
 }
 
-TEST(paths, give_pageable_memory_to_the_driver_only_in_a_graph) {
+TEST(staging, gives_pageable_memory_to_the_driver_only_in_a_graph) {
   using enum memory_kind;
   using enum sc::read_mode;
-  EXPECT_EQ(choose_path(device, pageable, automatic, false), path::upload);
-  EXPECT_EQ(choose_path(pageable, device, automatic, false), path::download);
-  EXPECT_EQ(choose_path(pageable, pinned, automatic, false), path::host);
-  EXPECT_EQ(choose_path(device, pinned, automatic, false), path::direct);
-  EXPECT_EQ(choose_path(device, pageable, automatic, true), path::direct);
-  EXPECT_EQ(choose_path(device, pinned, now, true), path::upload);
+  EXPECT_EQ(choose_staging(device, pageable, automatic, false), staging::in);
+  EXPECT_EQ(choose_staging(pageable, device, automatic, false), staging::out);
+  EXPECT_EQ(choose_staging(pageable, pinned, automatic, false), staging::host_only);
+  EXPECT_EQ(choose_staging(device, pinned, automatic, false), staging::none);
+  EXPECT_EQ(choose_staging(device, pageable, automatic, true), staging::none);
+  EXPECT_EQ(choose_staging(device, pinned, now, true), staging::in);
 }
 
 TEST(partitions, cover_each_byte_once_within_the_limit) {
@@ -91,6 +93,21 @@ TEST(byte_copies, move_exactly_the_range_at_any_alignment) {
       }
     }
   }
+}
+
+TEST(inline_vectors, keep_their_elements_when_they_grow_move_and_shrink) {
+  const auto counted = std::make_shared<int>();
+  for (const std::size_t count : {0, 2, 3, 100}) {
+    inline_vector<std::shared_ptr<int>, 2> first;
+    for (std::size_t i = 0; i < count; ++i) first.push_back(i % 2 == 0 ? counted : nullptr);
+    auto second = first;
+    const auto third = std::move(first);
+    EXPECT_TRUE(second == third && third.size() == count);
+    second.erase_if([](const auto& each) { return !each; });
+    EXPECT_EQ(second.size(), (count + 1) / 2);
+    EXPECT_EQ(counted.use_count(), 1 + (2 * second.size()));
+  }
+  EXPECT_EQ(counted.use_count(), 1);
 }
 
 TEST(sizes, are_binary_and_exact) {

@@ -1,6 +1,6 @@
 // Plans are made from facts alone, with no driver.
 #include "plan/add.hpp"
-#include "plan/schedule.hpp"
+#include "plan/request.hpp"
 #include "support.hpp"
 #include "support/limits.hpp"
 
@@ -13,25 +13,45 @@ using namespace sc::detail;
 constexpr memory_facts first_gpu = own_device_memory(0);
 constexpr memory_facts second_gpu = own_device_memory(1);
 
-sc::plan plan_scattered(const memory_facts& src, const call_facts& facts) {
-  request asked{{}, facts};
-  for (std::uintptr_t at = 4096; at <= 100 * 4096; at += 4096) {
-    asked.add(
-        {{reinterpret_cast<void*>(at), reinterpret_cast<void*>(at * 2), 64}, &first_gpu, &src},
-        {"dst"}, {"src"});
+plan plan_scattered(const memory_facts& src, const call_facts& facts, std::size_t nbytes = 64) {
+  request asked{facts, 100};
+  for (std::uintptr_t i = 1; i <= 100; ++i) {
+    asked.add({{at_offset((101 - i) * mib), at_offset(i * nbytes), nbytes}, &first_gpu, &src}, {});
   }
-  return make_schedule(asked, facts).summary;
+  plan made;
+  std::move(asked).move_into(made);
+  return made;
+}
+
+/// A letter for each step, in the order of the variant.
+std::string steps_of(const plan& made) {
+  std::string letters;
+  for (const step& each : made.steps) letters += std::string_view{"cbpxklzswh"}.at(each.index());
+  return letters;
+}
+
+TEST(plans, are_flat_lists_of_steps) {
+  call_facts facts{.kernels = {.refusal = nullptr}, .upload = {4, 64 * kib}};
+  EXPECT_EQ(steps_of(plan_scattered(own_pinned_memory, facts)), "lk");  // Load a table, and launch.
+  EXPECT_EQ(steps_of(plan_scattered(pageable_memory, facts)), "slk");   // The same, staged.
+  const plan through_scratch = plan_scattered(own_pinned_memory, facts, 64 * kib);
+  EXPECT_EQ(steps_of(through_scratch), "clk");
+  EXPECT_EQ(through_scratch.scratch_bytes, 6400 * kib);
+  facts.has_scratch = false;
+  EXPECT_EQ(steps_of(plan_scattered(own_pinned_memory, facts, 64 * kib)), "lk");
+  facts.kernel = sc::kernel_use::never;
+  EXPECT_EQ(steps_of(plan_scattered(own_pinned_memory, facts)), "b");
 }
 
 TEST(plans, take_the_first_route_that_applies) {
   call_facts facts{.kernels = {.refusal = nullptr}, .upload = {4, 4096}};
-  EXPECT_EQ(plan_scattered(own_pinned_memory, facts).api, sc::api::kernel);
-  EXPECT_TRUE(plan_scattered(pageable_memory, facts).staged);
-  EXPECT_STREQ(plan_scattered(second_gpu, facts).reason, peer_plan.reason);
+  EXPECT_EQ(plan_scattered(own_pinned_memory, facts).summary.api, sc::api::kernel);
+  EXPECT_TRUE(plan_scattered(pageable_memory, facts).summary.staged);
+  EXPECT_STREQ(plan_scattered(second_gpu, facts).summary.reason, by_peer_call.reason);
   facts.kernels.stream_busy = true;
-  EXPECT_EQ(plan_scattered(own_pinned_memory, facts).api, sc::api::memcpy_batch_async);
+  EXPECT_EQ(plan_scattered(own_pinned_memory, facts).summary.api, sc::api::memcpy_batch_async);
   facts.stream.capturing = true;
-  EXPECT_EQ(plan_scattered(own_pinned_memory, facts).api, sc::api::memcpy_async);
+  EXPECT_EQ(plan_scattered(own_pinned_memory, facts).summary.api, sc::api::memcpy_async);
 }
 
 TEST(plans, group_rows_only_where_that_can_win) {
@@ -40,16 +60,16 @@ TEST(plans, group_rows_only_where_that_can_win) {
                   .dst_rows = 1000,
                   .src_rows = 4096,
                   .device_index = true};
-  EXPECT_EQ(plan_add(shape, {}).route, sc::add_route::vector_atomics);
-  EXPECT_FALSE(plan_add(shape, {}).groups_if_hot);
+  EXPECT_EQ(choose_add_route(shape, {}).route, sc::add_route::vector_atomics);
+  EXPECT_FALSE(choose_add_route(shape, {}).groups_if_hot);
   shape.count = 1 << 20;
-  EXPECT_TRUE(plan_add(shape, {}).groups_if_hot);
+  EXPECT_TRUE(choose_add_route(shape, {}).groups_if_hot);
   shape.format.width = 128;
-  EXPECT_EQ(plan_add(shape, {}).route, sc::add_route::grouped);
+  EXPECT_EQ(choose_add_route(shape, {}).route, sc::add_route::grouped);
   shape.dst_rows = 5'000'000'000;
-  EXPECT_EQ(plan_add(shape, {.use_bulk_reduce = true}).route, sc::add_route::bulk_reduce);
+  EXPECT_EQ(choose_add_route(shape, {.use_bulk_reduce = true}).route, sc::add_route::bulk_reduce);
   shape.deterministic = true;
-  EXPECT_THROW(static_cast<void>(plan_add(shape, {})), std::invalid_argument);
+  EXPECT_THROW(static_cast<void>(choose_add_route(shape, {})), std::invalid_argument);
 }
 
 TEST(plans, keep_the_largest_grouping_within_the_kernels_tables) {

@@ -3,8 +3,10 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from streamcopy._config.settings import Setting, configure, settings
 from streamcopy._core import (
     DeviceArray,
+    Prepared,
     Registration,
     Stream,
     Transfer,
@@ -27,6 +29,8 @@ from streamcopy._core import (
     keep_alive,
     memcpy_async,
     pinned_empty,
+    prepare,
+    prepare_rows,
     register,
     to_device,
     to_device_batch,
@@ -43,7 +47,6 @@ from streamcopy._mem_ops import (
     WriteValue,
     mem_op_features,
 )
-from streamcopy._settings import Setting, configure, settings
 from streamcopy._system import Stats, stats
 from streamcopy._types import CudaError, Plan
 
@@ -59,6 +62,7 @@ __all__ = [
     "MemoryBarrier",
     "Plan",
     "Prefetcher",
+    "Prepared",
     "Registration",
     "Setting",
     "Stats",
@@ -88,6 +92,8 @@ __all__ = [
     "memcpy_async",
     "pinned_empty",
     "prefetch",
+    "prepare",
+    "prepare_rows",
     "register",
     "settings",
     "stats",
@@ -102,19 +108,19 @@ __all__ = [
 ]
 
 _LOADED_ON_USE = {
-    "Download": "_downloads",
-    "Prefetcher": "_prefetch",
-    "prefetch": "_prefetch",
-    "to_device_tree": "_trees",
-    "to_host_async": "_downloads",
-    "tune": "_tuner",
+    "Download": "_tree.downloads",
+    "Prefetcher": "_tree.prefetch",
+    "prefetch": "_tree.prefetch",
+    "to_device_tree": "_tree.trees",
+    "to_host_async": "_tree.downloads",
+    "tune": "_tools.tuner",
 }
 
 if TYPE_CHECKING:
-    from streamcopy._downloads import Download, to_host_async
-    from streamcopy._prefetch import Prefetcher, prefetch
-    from streamcopy._trees import to_device_tree
-    from streamcopy._tuner import tune
+    from streamcopy._tools.tuner import tune
+    from streamcopy._tree.downloads import Download, to_host_async
+    from streamcopy._tree.prefetch import Prefetcher, prefetch
+    from streamcopy._tree.trees import to_device_tree
 else:
 
     def __dir__() -> list[str]:

@@ -1,5 +1,5 @@
 import sys
 
-from streamcopy._cli import main
+from streamcopy._tools.cli import main
 
 sys.exit(main())

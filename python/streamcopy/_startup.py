@@ -4,7 +4,8 @@ import atexit
 import sys
 import threading
 
-from streamcopy import _core, _profiles, _settings
+from streamcopy import _core
+from streamcopy._config import profiles, settings
 
 _lock = threading.RLock()
 _started = False
@@ -22,5 +23,5 @@ def start() -> None:
             _core.start_releases()
             atexit.register(_core.stop_releases)
         _started = True
-        _settings.warn_of_unknown_variables()
-        _profiles.apply()
+        settings.warn_of_unknown_variables()
+        profiles.apply()

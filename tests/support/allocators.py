@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import streamcopy as sc
-from streamcopy import _libraries
-from streamcopy._libraries.base import Library, Maker
+from streamcopy import _interop
+from streamcopy._interop.base import Library, Maker
 from support import consumers
 from support.memory import Foreign
 
@@ -43,8 +43,8 @@ class StandIn(consumers.LikeTorch, Library):
     def __init__(self, monkeypatch):
         super().__init__(monkeypatch)
         self.free = {}
-        monkeypatch.setattr(_libraries, "_ALL", (self,))
-        monkeypatch.setitem(_libraries.BY_NAME, "torch", self)
+        monkeypatch.setattr(_interop, "_ALL", (self,))
+        monkeypatch.setitem(_interop.BY_NAME, "torch", self)
 
     def owns(self, kind):
         return kind is Array

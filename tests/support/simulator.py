@@ -58,8 +58,11 @@ class Log(list):
 
 
 @contextmanager
-def logged():
-    """Give a list that, after the block, has the driver calls as (name, size, flags)."""
+def logged(every_call=False):
+    """Give a list that, after the block, has the driver calls as (name, size, flags).
+
+    It has those that queue work, or with `every_call` all of this thread's, without sizes.
+    """
     log = Log()
 
     @ctypes.CFUNCTYPE(None, ctypes.c_char_p)
@@ -68,7 +71,7 @@ def logged():
         log.append((name, int(size), int(flags)))
 
     try:
-        with knobs(logging=1):
+        with knobs(**{"trace_thread": knob("this_thread")} if every_call else {"logging": 1}):
             yield log
     finally:
         _library().streamcopy_sim_take_log(take)

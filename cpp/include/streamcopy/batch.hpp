@@ -35,7 +35,7 @@ struct batch_options {
   /// Gaps of under 256 bytes between consecutive destinations may be overwritten, so that staged
   /// pieces travel as one transfer.
   bool padded_destinations{};
-  plan* explain_only{};               ///< If set, receives the route, and nothing is queued.
+  explanation* explain_only{};        ///< Deprecated: call `explain_batch` and the like instead.
   std::span<const buffer_id> kept{};  ///< Buffers whose memory bare addresses point into.
   bool wait_producer{true};           ///< As in `copy_options`.
   std::span<const row_part> parts{};  ///< If given, `copy_rows` leaves the rest of a row alone.
@@ -78,5 +78,17 @@ struct rows {
 /// whole.
 STREAMCOPY_API transfer copy_rows(const rows& dst, const rows& src, std::size_t row_bytes,
                                   stream_ref stream, batch_options options = {});
+
+/// What each of those would do, as for `explain`.
+[[nodiscard]] STREAMCOPY_API explanation explain_batch(std::span<const view> dsts,
+                                                       std::span<const view> srcs,
+                                                       stream_ref stream,
+                                                       const batch_options& options = {});
+[[nodiscard]] STREAMCOPY_API explanation explain_pointers(std::span<const piece> pieces,
+                                                          stream_ref stream,
+                                                          const batch_options& options = {});
+[[nodiscard]] STREAMCOPY_API explanation explain_rows(const rows& dst, const rows& src,
+                                                      std::size_t row_bytes, stream_ref stream,
+                                                      const batch_options& options = {});
 
 }  // namespace streamcopy

@@ -33,7 +33,7 @@ struct allocation_options {
 /// A stream on which other code will work with a buffer.
 struct consumer {
   stream_ref stream{};
-  std::shared_ptr<const stream_keeper> keeper{};
+  std::shared_ptr<const stream_owner> keeper{};
   /// The other code named no stream, and this is one that it may use. It then waits for nothing
   /// that a memory wait holds up.
   bool guessed{};
@@ -71,21 +71,25 @@ class STREAMCOPY_API buffer {
 
   /// Makes the consumer's stream wait for the buffer's past. Later calls, and the return of the
   /// memory, then wait for that stream. No host thread blocks.
-  void hand_over(const consumer& taker) const;
+  void hand_over(const consumer& to) const;
 
   /// Says that other code may use the memory on the stream that it was made on, which is then
   /// followed like a consumer's. It does not touch that stream, which may be gone.
-  void expose(std::shared_ptr<const stream_keeper> keeper = {},
-              exposure use = exposure::likely) const;
+  void expose(std::shared_ptr<const stream_owner> home = {}, exposure use = exposure::likely) const;
 
-  /// Says that other code will queue no more work on it. Its streams are marked now, as they would
-  /// be when it is dropped, and their keepers are let go.
+  /// `hand_over` and `expose` that end when the result is dropped, as a DLPack export does. Later
+  /// calls then wait only for what those streams had queued by that time. It keeps the memory.
+  [[nodiscard]] owner lend(const std::optional<consumer>& to,
+                           std::shared_ptr<const stream_owner> home = {}) const;
+
+  /// Says that other code will queue no more work on it. An event is recorded on its streams now,
+  /// as when it is dropped, and their owners are let go.
   void take_back() const;
 
   /// Whether this is the only copy.
   [[nodiscard]] bool unique() const noexcept { return state_.use_count() == 1; }
 
-  /// Whether dropping it may call the driver, or a `stream_keeper`.
+  /// Whether dropping it may call the driver, or a `stream_owner`.
   [[nodiscard]] bool slow_to_drop() const noexcept;
 
  private:

@@ -40,7 +40,8 @@ inline transfer copy(void* dst, const void* src, std::size_t nbytes, stream_ref 
 
 /// What `copy` would do. It queues and loads nothing, and throws what `copy` would throw for bad
 /// input.
-[[nodiscard]] STREAMCOPY_API plan explain(const destination& dst, const view& src,
-                                          stream_ref stream, read_mode read = read_mode::automatic);
+[[nodiscard]] STREAMCOPY_API explanation explain(const destination& dst, const view& src,
+                                                 stream_ref stream,
+                                                 read_mode read = read_mode::automatic);
 
 }  // namespace streamcopy

@@ -19,4 +19,9 @@ struct layered_rows {
 STREAMCOPY_API transfer copy_rows(const layered_rows& dst, const layered_rows& src,
                                   std::size_t axis, stream_ref stream, batch_options options = {});
 
+[[nodiscard]] STREAMCOPY_API explanation explain_rows(const layered_rows& dst,
+                                                      const layered_rows& src, std::size_t axis,
+                                                      stream_ref stream,
+                                                      const batch_options& options = {});
+
 }  // namespace streamcopy

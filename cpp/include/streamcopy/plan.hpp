@@ -28,11 +28,13 @@ constexpr route choose_route(std::size_t nbytes, stream_facts stream, policy rul
 enum class api : std::uint8_t { none, memcpy_async, memcpy_batch_async, kernel };
 
 /// What a call would do. For a staged or batched call, it describes the first driver call.
-struct plan {
+struct explanation {
   streamcopy::api api{};
   bool prefer_overlap{};
   bool staged{};
   const char* reason{""};
 };
+
+using plan = explanation;  ///< Deprecated: its name in 0.2.
 
 }  // namespace streamcopy

@@ -93,20 +93,22 @@ class STREAMCOPY_API stream {
 /// Whether the handle is that of a live `stream`.
 [[nodiscard]] STREAMCOPY_API bool is_own_stream(stream_ref handle);
 
-/// Vouches for a handle after the call that it was passed to. Default streams and our own need
-/// none. Any other handle without one is never used again until it is passed in again.
-class STREAMCOPY_API stream_keeper {
+/// Says whether a handle is still open after the call that it was passed to. Default streams and
+/// our own need none. Any other handle without one is never used again until it is passed in again.
+class STREAMCOPY_API stream_owner {
  public:
   enum class state : std::uint8_t { open, closed, unknown_on_this_thread };
 
-  virtual ~stream_keeper() = default;
+  virtual ~stream_owner() = default;
 
   /// Called on the program's threads, under no lock.
   [[nodiscard]] virtual state ask() const noexcept = 0;
 
   /// For a stream that outlives every buffer that it takes.
-  [[nodiscard]] static const std::shared_ptr<const stream_keeper>& lasting();
+  [[nodiscard]] static const std::shared_ptr<const stream_owner>& lasting();
 };
+
+using stream_keeper = stream_owner;  ///< Deprecated: its name in 0.2.
 
 /// While it lives, the calling thread may allocate, free and wait without invalidating a capture.
 class STREAMCOPY_API relaxed_capture {

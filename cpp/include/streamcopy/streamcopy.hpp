@@ -10,6 +10,7 @@
 #include <streamcopy/mem_ops.hpp>
 #include <streamcopy/memcpy.hpp>
 #include <streamcopy/memory.hpp>
+#include <streamcopy/prepared.hpp>
 #include <streamcopy/registration.hpp>
 #include <streamcopy/settings.hpp>
 #include <streamcopy/stream.hpp>

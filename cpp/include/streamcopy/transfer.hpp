@@ -3,7 +3,9 @@
 #include <streamcopy/export.hpp>
 #include <streamcopy/stream.hpp>
 
+#include <array>
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <functional>
@@ -14,8 +16,7 @@
 namespace streamcopy {
 
 namespace detail {
-class lane;
-class late_error;
+class stream_timeline;
 struct transfer_access;
 }  // namespace detail
 
@@ -27,6 +28,12 @@ using owner = std::shared_ptr<const void>;
 /// finds the work complete runs it, which spares the handover to the background thread.
 [[nodiscard]] STREAMCOPY_API owner quick_owner(void* object, void (*release)(void*) noexcept);
 
+struct alignas(std::max_align_t) owner_storage : std::array<std::byte, 64> {};
+
+/// The same without an allocation. `storage` is in use until `release` runs.
+[[nodiscard]] STREAMCOPY_API owner quick_owner(void* object, void (*release)(void*) noexcept,
+                                               owner_storage& storage) noexcept;
+
 /// A point in a stream. Dropping it releases nothing early. Safe to use from any thread.
 class STREAMCOPY_API transfer {
  public:
@@ -37,7 +44,7 @@ class STREAMCOPY_API transfer {
   [[nodiscard]] bool captured() const noexcept { return captured_; }
 
   /// Whether it was complete from the start, as a download into pageable memory is.
-  [[nodiscard]] bool immediate() const noexcept { return !lane_ && !captured_; }
+  [[nodiscard]] bool immediate() const noexcept { return !timeline_ && !captured_; }
 
   /// Whether the stream has passed this point, or has failed.
   [[nodiscard]] bool done() const;
@@ -62,9 +69,9 @@ class STREAMCOPY_API transfer {
  private:
   friend struct detail::transfer_access;
 
-  std::shared_ptr<detail::lane> lane_;
-  std::uint64_t ticket_{};
-  std::shared_ptr<const detail::late_error> late_error_;
+  std::shared_ptr<detail::stream_timeline> timeline_;
+  std::uint64_t slot_{};
+  std::shared_ptr<const std::uint64_t> bad_index_;
   bool captured_{};
 };
 

@@ -64,9 +64,7 @@ void unmap(const raw_memory& memory) {
 }  // namespace
 
 int device_for_host_memory() {
-  CUcontext context = nullptr;
-  cu().CtxGetCurrent(&context);
-  return context != nullptr ? current_device() : first_device_in_use();
+  return current_context() != nullptr ? current_device() : first_device_in_use();
 }
 
 raw_memory allocate_host(std::size_t nbytes) {
@@ -138,10 +136,11 @@ driver_pool::driver_pool(int device) : device_{device} {
   cu().MemPoolSetAttribute(handle_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep_bytes);
 }
 
-std::byte* driver_pool::allocate(std::size_t nbytes, const stream_scope& stream) {
+std::byte* driver_pool::allocate(std::size_t nbytes, CUstream stream) {
+  const relaxed_mode relaxed;
   CUdeviceptr address = 0;
   const auto& call = cu().MemAllocFromPoolAsync;
-  const CUresult code = call.raw(&address, nbytes, handle_, stream.handle());
+  const CUresult code = call.raw(&address, nbytes, handle_, stream);
   return address_or_null(code, call.name, address);
 }
 

@@ -44,7 +44,7 @@ class driver_pool : immovable {
  public:
   explicit driver_pool(int device);
 
-  [[nodiscard]] std::byte* allocate(std::size_t nbytes, const stream_scope& stream);
+  [[nodiscard]] std::byte* allocate(std::size_t nbytes, stream_handle stream);
 
   /// No stream may need the memory any more. It waits for nothing.
   void free(std::byte* data);

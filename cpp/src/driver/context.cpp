@@ -22,8 +22,7 @@ void restore(Call call) noexcept {
 }
 
 CUcontext default_context(std::optional<int> device) {
-  CUcontext context = nullptr;
-  cu().CtxGetCurrent(&context);
+  CUcontext context = current_context();
   if (context == nullptr) return primary_context(device.value_or(0));
   if (!device || cu().info.device_count == 1) return context;
   CUdevice current = 0;
@@ -71,8 +70,7 @@ relaxed_mode::~relaxed_mode() {
 }
 
 context_scope::context_scope(CUcontext wanted) : api_{cu()} {
-  CUcontext current = nullptr;
-  api_.CtxGetCurrent(&current);
+  CUcontext current = current_context();
   if (current == wanted) return;
   if (current == nullptr && wanted == primaries[0].load()) {
     // It stays, as after any CUDA runtime call. Another device's would change `cudaGetDevice`.
@@ -128,48 +126,29 @@ bool touches_capture(CUstream stream) {
   return state != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-stream_scope::stream_scope(stream_ref stream, std::optional<int> device)
-    : stream_{stream},
-      context_{context_of(stream, device)},
-      current_{context_},
-      capturing_{query_capture(stream.get())} {}
-
-int stream_scope::device() const {
-  CUdevice device = 0;
-  if (cu().info.device_count > 1) cu().CtxGetDevice(&device);
-  return device;
+CUcontext current_context() {
+  CUcontext context = nullptr;
+  cu().CtxGetCurrent(&context);
+  return context;
 }
 
-std::uint64_t stream_scope::id() const {
-  if (!id_) {
-    unsigned long long id = 0;
-    cu().StreamGetId(handle(), &id);
-    id_ = id;
-  }
-  return *id_;
-}
-
-std::uint64_t stream_scope::context_id() const {
+std::uint64_t id_of(CUcontext context) {
   unsigned long long id = 0;
-  cu().CtxGetId(context_, &id);
+  cu().CtxGetId(context, &id);
   return id;
 }
 
-std::uint64_t stream_scope::capture_id() const {
+std::uint64_t id_of(CUstream stream) {
+  unsigned long long id = 0;
+  cu().StreamGetId(stream, &id);
+  return id;
+}
+
+std::uint64_t capture_id_of(CUstream stream) {
   CUstreamCaptureStatus state{};
   cuuint64_t id = 0;
-  cu().StreamGetCaptureInfo(handle(), &state, &id, nullptr, nullptr, nullptr);
+  cu().StreamGetCaptureInfo(stream, &state, &id, nullptr, nullptr, nullptr);
   return id;
-}
-
-bool stream_scope::idle() const {
-  const CUresult code = cu().StreamQuery.raw(handle());
-  if (code != CUDA_SUCCESS && code != CUDA_ERROR_NOT_READY) fail(code, cu().StreamQuery.name);
-  return code == CUDA_SUCCESS;
-}
-
-void stream_scope::refuse_capture(const char* what) const {
-  if (capturing_) refuse(what, " cannot be captured in a graph; do it after the capture has ended");
 }
 
 }  // namespace streamcopy::detail

@@ -8,9 +8,7 @@
 
 #include <cstdint>
 #include <exception>
-#include <memory>
 #include <optional>
-#include <vector>
 
 struct CUctx_st;
 
@@ -80,43 +78,15 @@ struct device_scope {
 /// the thread's context, else of device 0.
 [[nodiscard]] context_handle context_of(stream_ref stream, std::optional<int> device = {});
 
-/// One call's hold on a stream: its context is current, and its facts are known.
-class stream_scope : immovable {
- public:
-  explicit stream_scope(stream_ref stream, std::optional<int> device = {});
+/// Null if the thread has none.
+[[nodiscard]] context_handle current_context();
 
-  [[nodiscard]] stream_ref ref() const noexcept { return stream_; }
-  [[nodiscard]] stream_handle handle() const noexcept { return stream_.get(); }
-  [[nodiscard]] context_handle context() const noexcept { return context_; }
-  [[nodiscard]] bool capturing() const noexcept { return capturing_; }
-  [[nodiscard]] stream_facts facts() const noexcept { return {stream_.is_legacy(), capturing_}; }
-  [[nodiscard]] int device() const;
-  /// Unlike a handle, never reused. Asking a capturing stream for it would lose the capture.
-  [[nodiscard]] std::uint64_t id() const;
-  /// Unlike the context's handle, never reused.
-  [[nodiscard]] std::uint64_t context_id() const;
-  /// Names the capture that the stream is part of.
-  [[nodiscard]] std::uint64_t capture_id() const;
-  [[nodiscard]] bool idle() const;
+/// Unlike handles, these are never reused. Asking a capturing stream would lose its capture.
+[[nodiscard]] std::uint64_t id_of(context_handle context);
+[[nodiscard]] std::uint64_t id_of(stream_handle stream);
 
-  /// Throws if the stream captures, naming what was tried.
-  void refuse_capture(const char* what) const;
-
-  /// Marks of the registered memory that the call has looked at. Its guard holds them.
-  void add_use(std::shared_ptr<const void> use) const { uses_.push_back(std::move(use)); }
-  [[nodiscard]] const std::vector<std::shared_ptr<const void>>& uses() const noexcept {
-    return uses_;
-  }
-
- private:
-  stream_ref stream_;
-  relaxed_mode relaxed_;
-  context_handle context_;
-  context_scope current_;
-  bool capturing_;
-  mutable std::optional<std::uint64_t> id_;
-  mutable std::vector<std::shared_ptr<const void>> uses_;
-};
+/// Names the capture that the stream is part of.
+[[nodiscard]] std::uint64_t capture_id_of(stream_handle stream);
 
 /// Whether the stream captures; its context must be current. Throws for the legacy stream while a
 /// blocking stream captures, since any use of it would invalidate that capture.

@@ -51,22 +51,22 @@ Parameters describe(const box& what, CUmemorytype dst_type, CUmemorytype src_typ
   return described;
 }
 
-/// A piece's parts between seams.
-void cut_at_seams(piece rest, std::vector<piece>& parts) {
+/// A piece's parts between registration boundaries.
+void cut_at_boundaries(piece rest, std::vector<piece>& parts) {
   while (rest.nbytes > 0) {
     const std::size_t nbytes =
-        bytes_before_seam(rest.src, bytes_before_seam(rest.dst, rest.nbytes));
+        bytes_before_boundary(rest.src, bytes_before_boundary(rest.dst, rest.nbytes));
     parts.push_back({rest.dst, rest.src, nbytes});
     rest = {static_cast<std::byte*>(rest.dst) + nbytes,
             static_cast<const std::byte*>(rest.src) + nbytes, rest.nbytes - nbytes};
   }
 }
 
-bool meets_seam(const box& what) {
+bool meets_boundary(const box& what) {
   const auto on_side = [&](const void* first, box::spacing apart) {
     const std::size_t rows = ((what.slices - 1) * apart.rows_a_slice) + what.rows - 1;
     const std::size_t nbytes = (rows * apart.pitch_bytes) + what.first.nbytes;
-    return bytes_before_seam(first, nbytes) < nbytes;
+    return bytes_before_boundary(first, nbytes) < nbytes;
   };
   return on_side(what.first.dst, what.dst) || on_side(what.first.src, what.src);
 }
@@ -100,14 +100,14 @@ void submit_whole(const piece& what, route how, CUstream stream) {
 
 }  // namespace
 
-void submit(const piece& what, route how, CUstream stream) {
-  if (!any_seams()) {
-    submit_whole(what, how, stream);
+void submit(const piece& what, route how, copy_target on) {
+  if (!on.crosses_boundaries) {
+    submit_whole(what, how, on.stream);
     return;
   }
   std::vector<piece> parts;
-  cut_at_seams(what, parts);
-  for (const piece& each : parts) submit_whole(each, how, stream);
+  cut_at_boundaries(what, parts);
+  for (const piece& each : parts) submit_whole(each, how, on.stream);
 }
 
 void submit_zeros(std::span<std::byte> memory, CUstream stream) {
@@ -115,17 +115,17 @@ void submit_zeros(std::span<std::byte> memory, CUstream stream) {
                      stream);
 }
 
-void submit_batch(std::span<const piece> pieces, std::size_t overlap_threshold, CUstream stream) {
+void submit_batch(std::span<const piece> pieces, std::size_t overlap_threshold, copy_target on) {
   std::vector<piece> parts;
-  if (any_seams()) {
-    for (const piece& each : pieces) cut_at_seams(each, parts);
+  if (on.crosses_boundaries) {
+    for (const piece& each : pieces) cut_at_boundaries(each, parts);
     for (pieces = parts; pieces.size() > most_pieces_a_call;
          pieces = pieces.subspan(most_pieces_a_call)) {
-      submit_batch(pieces.first(most_pieces_a_call), overlap_threshold, stream);
+      submit_batch(pieces.first(most_pieces_a_call), overlap_threshold, {on.stream});
     }
   }
-  std::vector<CUdeviceptr> addresses(2 * pieces.size());  // The destinations, then the sources.
-  std::vector<std::size_t> sizes(pieces.size());
+  inline_vector<CUdeviceptr, 128> addresses(2 * pieces.size());  // Destinations, then sources.
+  inline_vector<std::size_t, 64> sizes(pieces.size());
   std::array<CUmemcpyAttributes, 2> attributes{};
   std::array<std::size_t, 2> starts{};
   std::size_t groups = 0;
@@ -144,7 +144,7 @@ void submit_batch(std::span<const piece> pieces, std::size_t overlap_threshold, 
     starts.at(groups++) = start;
   }
   call_batch(addresses.data(), &addresses[count], sizes, {attributes.data(), groups}, starts.data(),
-             stream);
+             on.stream);
 }
 
 void submit_to_peer(const piece& what, int dst_device, int src_device, CUstream stream) {
@@ -153,13 +153,12 @@ void submit_to_peer(const piece& what, int dst_device, int src_device, CUstream 
                        stream);
 }
 
-void submit_box(const box& what, const memory_facts& dst, const memory_facts& src,
-                CUstream stream) {
-  if ((dst.has_seams || src.has_seams) && meets_seam(what)) {
+void submit_box(const box& what, const memory_facts& dst, const memory_facts& src, copy_target on) {
+  if (on.crosses_boundaries && meets_boundary(what)) {
     if (what.rows * what.slices == 1) {
-      submit(what.first, route::plain, stream);
+      submit(what.first, route::plain, on);
     } else {
-      for (const box& each : halves_of(what)) submit_box(each, dst, src, stream);
+      for (const box& each : halves_of(what)) submit_box(each, dst, src, on);
     }
     return;
   }
@@ -167,7 +166,7 @@ void submit_box(const box& what, const memory_facts& dst, const memory_facts& sr
     return on_host(facts.kind) ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_UNIFIED;
   };
   const auto described = describe<CUDA_MEMCPY3D>(what, type_of(dst), type_of(src));
-  cu().Memcpy3DAsync(&described, stream);
+  cu().Memcpy3DAsync(&described, on.stream);
 }
 
 void submit_box_to_peer(const box& what, int dst_device, int src_device, CUstream stream) {

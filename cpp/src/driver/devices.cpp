@@ -91,10 +91,8 @@ std::string device_name(int device) {
 }
 
 int current_device() {
-  CUcontext context = nullptr;
   CUdevice device = 0;
-  cu().CtxGetCurrent(&context);
-  if (context != nullptr) cu().CtxGetDevice(&device);
+  if (current_context() != nullptr) cu().CtxGetDevice(&device);
   return device;
 }
 

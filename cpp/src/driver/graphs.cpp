@@ -6,11 +6,11 @@
 
 namespace streamcopy::detail {
 
-void retain_in_graph(const stream_scope& stream, void* object, void (*release)(void*) noexcept) {
+void retain_in_graph(stream_handle stream, void* object, void (*release)(void*) noexcept) {
   std::unique_ptr<void, void (*)(void*)> ours{object, release};
   CUstreamCaptureStatus state{};
   CUgraph graph = nullptr;
-  cu().StreamGetCaptureInfo(stream.handle(), &state, nullptr, &graph, nullptr, nullptr);
+  cu().StreamGetCaptureInfo(stream, &state, nullptr, &graph, nullptr, nullptr);
   CUuserObject holder = nullptr;
   cu().UserObjectCreate(&holder, object, release, 1U, unsigned{CU_USER_OBJECT_NO_DESTRUCTOR_SYNC});
   [[maybe_unused]] const void* now_the_drivers = ours.release();
@@ -47,8 +47,8 @@ void abandon_capture(stream_ref stream) noexcept {
   if (abandoned != nullptr) api->GraphDestroy.raw(abandoned);
 }
 
-void launch_graph(executable_handle graph, const stream_scope& stream) {
-  cu().GraphLaunch(graph, stream.handle());
+void launch_graph(executable_handle graph, stream_handle stream) {
+  cu().GraphLaunch(graph, stream);
 }
 
 void destroy_graph(executable_handle graph) noexcept {

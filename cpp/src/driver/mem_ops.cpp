@@ -15,8 +15,8 @@ constexpr std::size_t most_ops_a_call = 255;
 /// Checks operations and puts them in the driver's form.
 class encoder {
  public:
-  explicit encoder(const stream_scope& stream)
-      : stream_{stream}, features_{supported_mem_ops(stream.device())} {}
+  encoder(int device, registration_uses& registered)
+      : registered_{registered}, features_{supported_mem_ops(device)} {}
 
   [[nodiscard]] CUstreamBatchMemOpParams encode(const mem_op& op, std::size_t index) {
     index_ = index;
@@ -48,7 +48,7 @@ class encoder {
     require(!target.wide || features_.wide_values, "a 64-bit operation",
             "CAN_USE_64_BIT_STREAM_MEM_OPS");
     if (!last_.covers(address, width)) {
-      last_ = inspect({stream_, true}, address, width, name);
+      last_ = inspect({registered_, true}, address, width, name);
       if (last_.kind == memory_kind::managed || !last_.mapped) {
         refuse(name, " has a target in ", last_.mapped ? "managed" : "pageable or unmapped",
                " memory; use device memory or pinned_empty");
@@ -129,7 +129,7 @@ class encoder {
     params.flushRemoteWrites.operation = CU_STREAM_MEM_OP_FLUSH_REMOTE_WRITES;
   }
 
-  const stream_scope& stream_;
+  registration_uses& registered_;
   mem_op_features features_;
   memory_facts last_;
   std::size_t index_{};
@@ -141,19 +141,20 @@ struct encoded_mem_ops::operation {
   CUstreamBatchMemOpParams params;
 };
 
-encoded_mem_ops::encoded_mem_ops(std::span<const mem_op> ops, const stream_scope& stream) {
-  encoder checker{stream};
+encoded_mem_ops::encoded_mem_ops(std::span<const mem_op> ops, int device,
+                                 registration_uses& registered) {
+  encoder checker{device, registered};
   operations_.reserve(ops.size());
   for (const auto& op : ops) operations_.push_back({checker.encode(op, operations_.size())});
 }
 
 encoded_mem_ops::~encoded_mem_ops() = default;
 
-void encoded_mem_ops::submit(const stream_scope& stream) {
+void encoded_mem_ops::submit(stream_handle stream) {
   static_assert(sizeof(operation) == sizeof(CUstreamBatchMemOpParams));
   for (std::size_t first = 0; first < operations_.size(); first += most_ops_a_call) {
     const auto count = static_cast<unsigned>(std::min(most_ops_a_call, operations_.size() - first));
-    cu().StreamBatchMemOp(stream.handle(), count, &operations_[first].params, 0U);
+    cu().StreamBatchMemOp(stream, count, &operations_[first].params, 0U);
   }
 }
 

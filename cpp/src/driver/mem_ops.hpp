@@ -1,6 +1,6 @@
 #pragma once
 
-#include "driver/context.hpp"
+#include "driver/pins.hpp"
 
 #include <streamcopy/mem_ops.hpp>
 
@@ -12,10 +12,10 @@ namespace streamcopy::detail {
 /// Memory operations in the driver's form. A bad or unsupported one throws when it is made.
 class encoded_mem_ops : immovable {
  public:
-  encoded_mem_ops(std::span<const mem_op> ops, const stream_scope& stream);
+  encoded_mem_ops(std::span<const mem_op> ops, int device, registration_uses& registered);
   ~encoded_mem_ops();
 
-  void submit(const stream_scope& stream);
+  void submit(stream_handle stream);
 
  private:
   struct operation;

@@ -29,6 +29,7 @@ const char* foreseen_refusal(int device) {
 }
 
 loaded_module load_module(const char* ptx, std::span<const char* const> names) {
+  const relaxed_mode relaxed;
   CUmodule handle = nullptr;
   const CUresult code = cu().ModuleLoadData.raw(&handle, ptx);
   loaded_module loaded{.refusal = lasting_refusal(code)};
@@ -42,10 +43,10 @@ loaded_module load_module(const char* ptx, std::span<const char* const> names) {
 }
 
 void launch_function(function_handle function, std::size_t blocks, unsigned threads,
-                     const void* arguments, const stream_scope& stream) {
+                     const void* arguments, stream_handle stream) {
   void* parameter = const_cast<void*>(arguments);
-  cu().LaunchKernel(function, static_cast<unsigned>(blocks), 1U, 1U, threads, 1U, 1U, 0U,
-                    stream.handle(), &parameter, nullptr);
+  cu().LaunchKernel(function, static_cast<unsigned>(blocks), 1U, 1U, threads, 1U, 1U, 0U, stream,
+                    &parameter, nullptr);
 }
 
 }  // namespace streamcopy::detail

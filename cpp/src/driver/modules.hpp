@@ -23,6 +23,6 @@ struct loaded_module {
 [[nodiscard]] loaded_module load_module(const char* ptx, std::span<const char* const> names);
 
 void launch_function(function_handle function, std::size_t blocks, unsigned threads,
-                     const void* arguments, const stream_scope& stream);
+                     const void* arguments, stream_handle stream);
 
 }  // namespace streamcopy::detail

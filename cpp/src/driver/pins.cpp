@@ -6,6 +6,7 @@
 #include "support/waiting.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -13,7 +14,8 @@ namespace streamcopy::detail {
 namespace {
 
 std::atomic<bool> has_pins{false};
-std::atomic<bool> had_seams{false};
+std::atomic<std::size_t> boundaries{0};
+std::atomic<std::uint64_t> changes{0};  // To which ranges are usable.
 
 struct pin_table {
   std::mutex mutex;
@@ -22,8 +24,18 @@ struct pin_table {
 
 pin_table& pins() { return immortal<pin_table>(); }
 
+/// Under the lock.
+std::size_t boundaries_of(const pin& entry) {
+  const auto& by_end = pins().by_end;
+  const auto next = by_end.upper_bound(entry.end);
+  return by_end.count(entry.begin) +
+         (next != by_end.end() && next->second->begin == entry.end ? 1 : 0);
+}
+
 void forget(const pin& gone) {
   const std::scoped_lock lock{pins().mutex};
+  boundaries -= boundaries_of(gone);
+  ++changes;
   pins().by_end.erase(gone.end);
   has_pins = !pins().by_end.empty();
 }
@@ -54,6 +66,7 @@ void register_entry(pin& entry) {
   }
   const std::scoped_lock lock{pins().mutex};
   entry.usable = true;
+  ++changes;
 }
 
 }  // namespace
@@ -82,9 +95,7 @@ std::uintptr_t claim_pin(std::uintptr_t begin, std::uintptr_t end,
   if (const memory_facts last = look_up(end - 1); last.begin > begin) end = last.begin;
   const pin_ptr entry = by_end[end] = std::make_shared<pin>(begin, end, held);
   has_pins = true;
-  if (by_end.contains(begin) || (next != by_end.end() && next->second->begin == end)) {
-    had_seams = true;
-  }
+  boundaries += boundaries_of(*entry);
   lock.unlock();
   register_entry(*entry);
   claimed.push_back(entry);
@@ -104,8 +115,9 @@ bool has_other_claims(const pin& claimed) {
 unpinning try_to_unpin(pin& claimed, std::size_t own_claims) {
   std::unique_lock lock{pins().mutex};
   if (claimed.claims > own_claims || !claimed.usable) return unpinning::claimed_by_others;
-  if (claimed.calls > 0 || claimed.graphs > 0) return unpinning::in_use;
+  if (claimed.used_by_calls() || claimed.used_by_graphs()) return unpinning::in_use;
   claimed.usable = false;
+  ++changes;
   lock.unlock();
   try {
     const device_scope scope{device_for_host_memory()};
@@ -113,6 +125,7 @@ unpinning try_to_unpin(pin& claimed, std::size_t own_claims) {
   } catch (const std::exception&) {
     lock.lock();
     claimed.usable = true;
+    ++changes;
     throw;
   }
   forget(claimed);
@@ -128,7 +141,7 @@ std::vector<pin_ptr> unclaimed_pins() {
   return found;
 }
 
-pinned_span use_pins(const stream_scope& user, std::uintptr_t address, std::size_t nbytes,
+pinned_span use_pins(registration_uses& uses, std::uintptr_t address, std::size_t nbytes,
                      bool writes) {
   if (!has_pins.load(std::memory_order_acquire)) return {};
   const std::scoped_lock lock{pins().mutex};
@@ -143,20 +156,34 @@ pinned_span use_pins(const stream_scope& user, std::uintptr_t address, std::size
       return {pinned_span::state::unusable};
     }
   }
-  span.has_seams = std::next(first) != last;
+  span.has_boundaries = std::next(first) != last;
+  uses.crosses_boundaries = uses.crosses_boundaries || span.has_boundaries;
   for (auto each = first; each != last; ++each) {
-    auto* users = user.capturing() ? &each->second->graphs : &each->second->calls;
-    ++*users;
-    user.add_use({users, [kept = each->second](std::atomic<std::size_t>* count) { --*count; }});
+    const owner& token = uses.for_graph ? each->second->graph_token : each->second->call_token;
+    if (uses.tokens.empty() || uses.tokens.back() != token) uses.tokens.push_back(token);
   }
   return span;
 }
 
-bool any_seams() noexcept {
-  return had_seams.load(std::memory_order_acquire) && has_pins.load(std::memory_order_relaxed);
+remembered_pins::remembered_pins() noexcept : changes_{changes} {}
+
+void remembered_pins::remember(const registration_uses& uses) {
+  crosses_boundaries_ = uses.crosses_boundaries;
+  tokens_.assign(uses.tokens.begin(), uses.tokens.end());
 }
 
-std::size_t bytes_before_seam(const void* data, std::size_t nbytes) {
+bool remembered_pins::use_again(registration_uses& uses) const {
+  if (tokens_.empty()) return changes == changes_;
+  const std::scoped_lock lock{pins().mutex};
+  if (changes != changes_) return false;
+  uses.crosses_boundaries = crosses_boundaries_;
+  for (const auto& each : tokens_) uses.tokens.push_back(each.lock());
+  return true;
+}
+
+bool any_registration_boundaries() noexcept { return boundaries > 0; }
+
+std::size_t bytes_before_boundary(const void* data, std::size_t nbytes) {
   const std::uintptr_t address = address_of(data);
   const std::scoped_lock lock{pins().mutex};
   const auto found = pins().by_end.upper_bound(address);

@@ -1,13 +1,13 @@
 #pragma once
 
 #include "driver/context.hpp"
+#include "support/owners.hpp"
 
-#include <atomic>
 #include <memory>
 #include <vector>
 
-// The host ranges that we have registered. The driver refuses a copy that spans two, so there is a
-// seam wherever one follows another.
+// The host ranges that we have registered. The driver refuses a copy that spans two, so a copy is
+// cut at each registration boundary: where one range follows another.
 namespace streamcopy::detail {
 
 /// One registration with the driver.
@@ -19,8 +19,12 @@ struct pin {
   // The rest is the table's.
   bool usable{};
   std::size_t claims{1};
-  std::atomic<std::size_t> calls{};
-  std::atomic<std::size_t> graphs{};
+  // A call or a graph that uses it holds a copy of one of these.
+  const owner call_token{quick_owner(this, nullptr)};
+  const owner graph_token{quick_owner(this, nullptr)};
+
+  [[nodiscard]] bool used_by_calls() const noexcept { return call_token.use_count() > 1; }
+  [[nodiscard]] bool used_by_graphs() const noexcept { return graph_token.use_count() > 1; }
 };
 
 using pin_ptr = std::shared_ptr<pin>;
@@ -41,6 +45,13 @@ enum class unpinning : std::uint8_t { done, in_use, claimed_by_others };
 
 [[nodiscard]] std::vector<pin_ptr> unclaimed_pins();
 
+/// The pins under a call's operands.
+struct registration_uses {
+  bool for_graph{};
+  bool crosses_boundaries{};
+  owner_list tokens;
+};
+
 /// What our pins are to a range.
 struct pinned_span {
   enum class state : std::uint8_t { not_ours, pinned, unusable };
@@ -48,16 +59,32 @@ struct pinned_span {
   state found{};
   std::uintptr_t begin{};
   std::uintptr_t end{};
-  bool has_seams{};
+  bool has_boundaries{};
 };
 
-/// The stream's call then holds those that it is to use.
-[[nodiscard]] pinned_span use_pins(const stream_scope& user, std::uintptr_t address,
+/// Adds to `uses` those that the call is to use.
+[[nodiscard]] pinned_span use_pins(registration_uses& uses, std::uintptr_t address,
                                    std::size_t nbytes, bool writes);
 
-[[nodiscard]] bool any_seams() noexcept;
+/// What a kept plan knows of the pins. It keeps none of them from being unpinned.
+class remembered_pins {
+ public:
+  /// Make it before looking at the operands, and call `remember` afterwards.
+  remembered_pins() noexcept;
+  void remember(const registration_uses& uses);
 
-/// The bytes before the range's first seam, or all of them.
-[[nodiscard]] std::size_t bytes_before_seam(const void* data, std::size_t nbytes);
+  /// Fills in `uses` again. False if a range has been pinned or unpinned since.
+  [[nodiscard]] bool use_again(registration_uses& uses) const;
+
+ private:
+  std::uint64_t changes_;
+  bool crosses_boundaries_{};
+  std::vector<std::weak_ptr<const void>> tokens_;
+};
+
+[[nodiscard]] bool any_registration_boundaries() noexcept;
+
+/// The bytes before the range's first registration boundary, or all of them.
+[[nodiscard]] std::size_t bytes_before_boundary(const void* data, std::size_t nbytes);
 
 }  // namespace streamcopy::detail

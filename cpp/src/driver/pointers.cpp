@@ -47,14 +47,14 @@ memory_facts inspect(intent use, std::uintptr_t address, std::size_t nbytes, ope
   if (address == 0) refuse(name, " is a null address with ", nbytes, " bytes; pass real memory");
   if (address + nbytes < address)
     refuse(name, " has ", nbytes, " bytes, more than memory can hold");
-  const pinned_span ours = use_pins(use.stream, address, nbytes, use.writes);
+  const pinned_span ours = use_pins(use.registered, address, nbytes, use.writes);
   if (ours.found == pinned_span::state::unusable) return {.partly_pinned = true};
   memory_facts facts = look_up(address);
-  if (ours.has_seams) {  // A kernel crosses them only if the device's addresses are the host's.
+  if (ours.has_boundaries) {  // A kernel crosses them only if the device's addresses are the
+                              // host's.
     facts.begin = ours.begin;
     facts.end = ours.end;
     facts.mapped = facts.mapped && facts.device_offset == 0;
-    facts.has_seams = true;
   }
   if (facts.kind == memory_kind::pageable) {
     if (!on_device) return facts;
@@ -72,7 +72,7 @@ memory_facts inspect(intent use, std::uintptr_t address, std::size_t nbytes, ope
   return facts;
 }
 
-const memory_facts& memory_cache::find(std::uintptr_t address, std::size_t nbytes,
+const memory_facts& memory_cache::find(intent use, std::uintptr_t address, std::size_t nbytes,
                                        operand_name name, bool on_device) {
   static constexpr memory_facts partly_pinned{.partly_pinned = true};
   static constexpr memory_facts system_memory{.device_writes = true};
@@ -80,10 +80,12 @@ const memory_facts& memory_cache::find(std::uintptr_t address, std::size_t nbyte
   if (candidate != known_.end() && candidate->second.covers(address, nbytes)) {
     return candidate->second;
   }
-  const memory_facts facts = detail::inspect(use_, address, nbytes, name, on_device);
-  if (facts.has_seams) return joined_.emplace_front(facts);
-  if (facts.kind != memory_kind::pageable)
-    return known_.try_emplace(facts.end, facts).first->second;
+  const memory_facts facts = detail::inspect(use, address, nbytes, name, on_device);
+  if (facts.kind != memory_kind::pageable) {
+    // Ranges over several registrations may end together and begin apart.
+    const memory_facts& known = known_.try_emplace(facts.end, facts).first->second;
+    return known.begin == facts.begin ? known : joined_.emplace_front(facts);
+  }
   if (facts.device_writes) return system_memory;
   return facts.partly_pinned ? partly_pinned : pageable_memory;
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "driver/context.hpp"
+#include "driver/pins.hpp"
 #include "support/memory_facts.hpp"
 #include "support/message.hpp"
 
@@ -19,7 +19,7 @@ namespace streamcopy::detail {
 
 /// The call that is to use some memory, and how.
 struct intent {
-  const stream_scope& stream;
+  registration_uses& registered;
   bool writes;
 };
 
@@ -33,19 +33,21 @@ struct intent {
 /// the same object, which lives as long as the cache.
 class memory_cache {
  public:
-  explicit memory_cache(intent use) : use_{use} {}
+  explicit memory_cache(bool writes) : writes_{writes} {}
 
-  [[nodiscard]] const memory_facts& inspect(std::uintptr_t address, std::size_t nbytes,
-                                            const operand_name& name, bool on_device = false) {
-    if (!last_->covers(address, nbytes)) last_ = &find(address, nbytes, name, on_device);
+  [[nodiscard]] const memory_facts& inspect(registration_uses& registered, std::uintptr_t address,
+                                            std::size_t nbytes, const operand_name& name,
+                                            bool on_device = false) {
+    if (!last_->covers(address, nbytes))
+      last_ = &find({registered, writes_}, address, nbytes, name, on_device);
     return *last_;
   }
 
  private:
-  const memory_facts& find(std::uintptr_t address, std::size_t nbytes, operand_name name,
-                           bool on_device);
+  const memory_facts& find(intent use, std::uintptr_t address, std::size_t nbytes,
+                           operand_name name, bool on_device);
 
-  intent use_;
+  bool writes_;
   std::forward_list<memory_facts> joined_;
   std::map<std::uintptr_t, memory_facts> known_;  // By the end of the allocation.
   const memory_facts* last_{&pageable_memory};

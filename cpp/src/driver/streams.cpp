@@ -29,19 +29,34 @@ int priority_of(stream_handle stream) {
 
 void destroy_stream(stream_handle stream) { cu().StreamDestroy(stream); }
 
-driver_result query_stream(stream_handle stream) { return attempt(cu().StreamQuery, stream); }
+driver_result query_stream(stream_handle stream) noexcept {
+  try {
+    const relaxed_mode relaxed;
+    return attempt(cu().StreamQuery, stream);
+  } catch (const std::exception&) {
+    return {CUDA_ERROR_UNKNOWN, "cuThreadExchangeStreamCaptureMode"};
+  }
+}
 
-event_handle create_event(event_kind kind) {
-  CUevent made = nullptr;
-  cu().EventCreate(&made, kind == event_kind::timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
-  return made;
+bool is_idle(stream_handle stream) {
+  const driver_result result = query_stream(stream);
+  if (result.code != driver_result::not_ready) require(result);
+  return result.ok();
+}
+
+driver_result create_event(event_handle& made, event_kind kind) {
+  return attempt(cu().EventCreate, &made,
+                 kind == event_kind::timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
 }
 
 driver_result record_event(event_handle event, stream_handle stream) {
   return attempt(cu().EventRecord, event, stream);
 }
 
-driver_result query_event(event_handle event) { return attempt(cu().EventQuery, event); }
+driver_result query_event(event_handle event) {
+  const relaxed_mode relaxed;
+  return attempt(cu().EventQuery, event);
+}
 
 driver_result wait_for_event(stream_handle waiter, event_handle event) {
   return attempt(cu().StreamWaitEvent, waiter, event, 0U);
@@ -52,6 +67,7 @@ event::~event() {
 }
 
 double event::ns_since(const event& start) const {
+  const relaxed_mode relaxed;
   float elapsed_ms = 0;
   cu().EventElapsedTime(&elapsed_ms, start.handle_, handle_);
   return elapsed_ms * 1e6;

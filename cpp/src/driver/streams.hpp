@@ -12,11 +12,14 @@ using event_handle = CUevent_st*;
 [[nodiscard]] stream_handle create_stream(int priority);
 [[nodiscard]] int priority_of(stream_handle stream);
 void destroy_stream(stream_handle stream);
-driver_result query_stream(stream_handle stream);
+
+/// Queries are made in relaxed capture mode, since they would end another thread's capture.
+driver_result query_stream(stream_handle stream) noexcept;
+[[nodiscard]] bool is_idle(stream_handle stream);
 
 enum class event_kind : std::uint8_t { untimed, timed };
 
-[[nodiscard]] event_handle create_event(event_kind kind);
+driver_result create_event(event_handle& made, event_kind kind);
 driver_result record_event(event_handle event, stream_handle stream);
 driver_result query_event(event_handle event);
 driver_result wait_for_event(stream_handle waiter, event_handle event);
@@ -28,7 +31,7 @@ inline void require(driver_result result) {
 /// An event outside the pools.
 class event : immovable {
  public:
-  explicit event(event_kind kind = event_kind::untimed) : handle_{create_event(kind)} {}
+  explicit event(event_kind kind = event_kind::untimed) { require(create_event(handle_, kind)); }
   ~event();
 
   [[nodiscard]] event_handle get() const noexcept { return handle_; }
@@ -37,7 +40,7 @@ class event : immovable {
   [[nodiscard]] double ns_since(const event& start) const;
 
  private:
-  event_handle handle_;
+  event_handle handle_{};
 };
 
 }  // namespace streamcopy::detail

@@ -17,9 +17,7 @@ using namespace std::chrono_literals;
 thread_local bool ended = false;  // A later destructor of this thread may still copy.
 
 void drain(const driver_api& api, CUcontext context, clock::time_point deadline) {
-  CUcontext current = nullptr;
-  api.CtxGetCurrent(&current);
-  if (context != current && !is_primary(context)) return;  // It may have been destroyed.
+  if (context != current_context() && !is_primary(context)) return;  // It may have been destroyed.
   const context_scope entered{context};
   if (touches_capture(CU_STREAM_PER_THREAD)) return;
   while (cu_if_usable() != nullptr && clock::now() < deadline &&

@@ -18,17 +18,14 @@ bool enter(long step) noexcept {
   return false;
 }
 
-struct pending_wait : immovable {
-  pending_wait() {
-    if (enter(1)) return;
-    for (backoff waiting; !enter(1);) waiting.pause();
-  }
-  ~pending_wait() { --gate; }
-};
-
 }  // namespace
 
-std::shared_ptr<const void> register_wait() { return std::make_shared<pending_wait>(); }
+owner register_wait() {
+  if (!enter(1)) {
+    for (backoff waiting; !enter(1);) waiting.pause();
+  }
+  return quick_owner(&gate, [](void*) noexcept { --gate; });
+}
 
 bool wait_is_pending() noexcept { return gate > 0; }
 

@@ -2,7 +2,7 @@
 
 #include "support/basics.hpp"
 
-#include <memory>
+#include <streamcopy/transfer.hpp>
 
 // Freeing pinned or device memory and loading a module wait for all running GPU work, and hold up
 // every other thread's copies meanwhile. Behind a memory wait that the program has yet to satisfy
@@ -11,7 +11,7 @@ namespace streamcopy::detail {
 
 /// Counts one memory wait as pending for as long as the result lives. If a blocking call is under
 /// way, it first waits for that to end.
-[[nodiscard]] std::shared_ptr<const void> register_wait();
+[[nodiscard]] owner register_wait();
 
 [[nodiscard]] bool wait_is_pending() noexcept;
 

@@ -2,12 +2,12 @@
 
 // The kernels' arguments and bodies. The GPU build and the simulator compile this same code, each
 // with a `Gpu` of its own: `gpu.cuh` documents its members.
-#include "kernels/add_atomic.hpp"
-#include "kernels/add_grouped.hpp"
-#include "kernels/copy.hpp"
-#include "kernels/planes.hpp"
-#include "kernels/rows.hpp"
-#include "kernels/views.hpp"
+#include "kernels/add/atomic.hpp"
+#include "kernels/add/grouped.hpp"
+#include "kernels/copy/pieces.hpp"
+#include "kernels/copy/planes.hpp"
+#include "kernels/copy/rows.hpp"
+#include "kernels/copy/views.hpp"
 
 // X(name, arguments): every kernel, by module. Its body is the overload of `run` for the arguments.
 #define STREAMCOPY_COPY_KERNELS(X)         \

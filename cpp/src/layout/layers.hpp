@@ -35,10 +35,10 @@ struct layer_group {
   template <class Visit>
   void for_each_run(std::uint64_t dst_row, std::uint64_t src_row, Visit visit) const {
     for (const layer_pair& each : layers) {
-      auto at_point = [&](std::byte* dst, const std::byte* src) { visit(dst, src, each); };
-      for_each_point(each.dst + (static_cast<std::ptrdiff_t>(dst_row) * rows.dst_stride),
-                     each.src + (static_cast<std::ptrdiff_t>(src_row) * rows.src_stride), row.axes,
-                     at_point);
+      auto at_point = [&](std::byte* to, const std::byte* from) { visit(to, from, each); };
+      std::byte* dst = each.dst + (static_cast<std::ptrdiff_t>(dst_row) * rows.dst_stride);
+      const std::byte* src = each.src + (static_cast<std::ptrdiff_t>(src_row) * rows.src_stride);
+      row.axes.empty() ? visit(dst, src, each) : for_each_point(dst, src, row.axes, at_point);
     }
   }
 };

@@ -35,6 +35,13 @@ struct spaced_runs {
   std::size_t run_bytes;
 };
 
+/// Of at least one run. It begins at zero if they do.
+[[nodiscard]] inline byte_range bounds_of(const spaced_runs& runs) noexcept {
+  if (runs.first == nullptr) return {0, runs.run_bytes};
+  const std::size_t reach = (runs.count - 1) * static_cast<std::size_t>(std::abs(runs.step_bytes));
+  return {address_of(runs.first) - (runs.step_bytes < 0 ? reach : 0), reach + runs.run_bytes};
+}
+
 /// The runs of `apart` may not overlap each other.
 [[nodiscard]] bool share_a_byte(spaced_runs apart, spaced_runs other);
 

@@ -59,7 +59,7 @@ arena::range arena::add(const raw_memory& slab, std::size_t nbytes) {
 
 void arena::give(range used) {
   const std::scoped_lock lock{mutex_};
-  if (used.size() <= 64 * kib && recent_.size() < 64) {
+  if (used.size() <= 64 * kib && recent_.size() < 1024) {
     recent_.push_back(used);
   } else {
     merge(used);
@@ -104,14 +104,13 @@ void arena::merge(range unused) {
   }
 }
 
-bool arena::has(std::uintptr_t address, std::size_t nbytes) {
-  if (capacity_bytes_ == 0) return false;
+raw_memory arena::slab_at(std::uintptr_t address) {
+  if (capacity_bytes_ == 0) return {};
   const std::scoped_lock lock{mutex_};
   const auto after = slabs_.upper_bound(reinterpret_cast<std::byte*>(address));
-  if (after == slabs_.begin()) return false;
+  if (after == slabs_.begin()) return {};
   const raw_memory& slab = std::prev(after)->second;
-  const std::size_t offset = address - address_of(slab.base);
-  return offset < slab.nbytes && nbytes <= slab.nbytes - offset;
+  return address - address_of(slab.base) < slab.nbytes ? slab : raw_memory{};
 }
 
 std::optional<raw_memory> arena::remove_unused(bool only_mapped) {
@@ -126,6 +125,7 @@ std::optional<raw_memory> arena::remove_unused(bool only_mapped) {
     by_end_.erase(slab.base + slab.nbytes);
     slabs_.erase(slab.base);
     capacity_bytes_ -= slab.nbytes;
+    ++slabs_removed_;
     return slab;
   }
   return {};

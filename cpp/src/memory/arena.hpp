@@ -44,8 +44,9 @@ class arena : immovable {
 
   [[nodiscard]] bool has_unused();
 
-  /// Whether some bytes lie within one slab.
-  [[nodiscard]] bool has(std::uintptr_t address, std::size_t nbytes);
+  /// Empty if there is none. It stays there for as long as `slabs_removed` does not change.
+  [[nodiscard]] raw_memory slab_at(std::uintptr_t address);
+  [[nodiscard]] std::size_t slabs_removed() const noexcept { return slabs_removed_; }
 
   [[nodiscard]] std::vector<raw_memory> slabs();
   [[nodiscard]] std::size_t capacity_bytes() const noexcept { return capacity_bytes_; }
@@ -66,6 +67,7 @@ class arena : immovable {
   std::vector<range> recent_;  // Free, but not yet merged: a loop asks for the same size again.
   std::atomic<std::size_t> capacity_bytes_{0};
   std::atomic<std::size_t> taken_bytes_{0};
+  std::atomic<std::size_t> slabs_removed_{0};
 };
 
 }  // namespace streamcopy::detail

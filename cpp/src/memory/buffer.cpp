@@ -1,6 +1,6 @@
-#include "completion/guard.hpp"
-#include "memory/buffer_state.hpp"
+#include "memory/device_memory.hpp"
 #include "support/waiting.hpp"
+#include "sync/background.hpp"
 
 #include <streamcopy/error.hpp>
 
@@ -10,164 +10,158 @@ namespace streamcopy {
 namespace detail {
 namespace {
 
-/// Unlike a caller's stream, it is never destroyed and never captures.
-stream_ref idle_stream(int device) {
+/// What a resource gave. Giving it back is the caller's code, so that runs on the releaser.
+struct borrowed_memory final : immovable, block_source {
+  std::shared_ptr<memory_resource> resource;
+  int device{};
+  stream_ref idle;
+  std::span<std::byte> bytes;
+  owner self;  // While a block has it.
+
+  ~borrowed_memory() {
+    if (bytes.data() == nullptr) return;
+    destroy_relaxed([&] {
+      const context_scope current{primary_context(device)};
+      resource->deallocate(bytes.data(), bytes.size(), idle);
+    });
+  }
+
+  void take_back(std::span<std::byte>) noexcept override {
+    if (forked_after_use()) return;
+    owner last = std::move(self);
+    release_later({&last, 1});
+  }
+};
+
+std::shared_ptr<allocation> borrow(const stream_call& call, std::size_t nbytes,
+                                   const std::shared_ptr<memory_resource>& resource) {
+  auto made = std::make_shared<allocation>();
+  made->device = call.device();
+  made->from_resource = true;
+  if (nbytes == 0) return made;
+  auto borrowed = std::make_shared<borrowed_memory>();
+  borrowed->resource = resource;
+  borrowed->device = made->device;
+  borrowed->idle = private_stream(made->device);
+  stream_call on{call.capturing() ? borrowed->idle : call.ref(), made->device};
+  const relaxed_mode relaxed;
+  borrowed->bytes = {static_cast<std::byte*>(resource->allocate(nbytes, on.ref())), nbytes};
+  made->memory = {borrowed->bytes, *borrowed};
+  borrowed_memory& lender = *borrowed;
+  lender.self = std::move(borrowed);
+  made->add({on.timeline(), on.timeline()->next()});  // Even if recording fails.
+  made->ready = on.record();
+  if (call.capturing()) transfer_access::at(made->ready).wait();  // A graph cannot wait for it.
+  return made;
+}
+
+/// Makes the consumer's stream wait for a buffer's past. Nothing if it cannot be found again.
+std::optional<consumer_stream> order_consumer(buffer_state& state, const consumer& to) {
+  consumer_stream seen{to.stream, state.memory->device, {}, to.keeper, {}, false, to.guessed};
+  // While a blocking stream captures, the legacy stream cannot be what the consumer uses.
+  if (!(to.guessed && to.stream.is_legacy() && is_capturing(to.stream, seen.device))) {
+    stream_call call{to.stream, seen.device};
+    seen.timeline = call.timeline();
+    seen.device = call.device();
+    if (call.capturing()) {
+      call_terms graph_holds{state.memory};
+      call.guard(graph_holds, {}, [] { return false; });
+    } else if (seen.timeline->next() < seen.timeline->slots_needed) {
+      call.record();
+    }
+    state.order(call, access::write, to.guessed ? wait_depth::free_calls : wait_depth::hand_over);
+  }
+  return seen.identify() ? std::optional{std::move(seen)} : std::nullopt;
+}
+
+std::optional<consumer_stream> home_of(const buffer_state& state,
+                                       std::shared_ptr<const stream_owner> home, exposure use) {
+  consumer_stream seen{state.home, state.memory->device, state.home_timeline, std::move(home)};
+  seen.optional = use == exposure::unlikely;
+  return !forked_after_use() && seen.identify() ? std::optional{std::move(seen)} : std::nullopt;
+}
+
+struct loan : immovable {
+  std::shared_ptr<buffer_state> state;
+  inline_vector<consumer_stream, 2> consumers;
+
+  ~loan() {
+    if (!driver_usable()) return;
+    for (const consumer_stream& each : consumers) state->end_loan(each);
+  }
+};
+
+}  // namespace
+
+stream_ref private_stream(int device) {
   auto& [mutex, streams] = immortal<std::pair<std::mutex, std::map<int, stream>>>();
   const std::scoped_lock lock{mutex};
   return streams.try_emplace(device, device).first->second;
 }
 
-/// What a resource gave. Its destructor is the caller's code, so it runs on the releaser.
-struct borrowed_memory : immovable {
-  std::shared_ptr<memory_resource> resource;
-  std::size_t nbytes{};
-  int device{};
-  stream_ref idle;
-  void* data{};
-
-  ~borrowed_memory() {
-    if (data == nullptr) return;
-    destroy_relaxed([&] {
-      const context_scope current{primary_context(device)};
-      resource->deallocate(data, nbytes, idle);
-    });
-  }
-};
-
-device_allocation borrow(const stream_scope& stream, std::size_t nbytes,
-                         const std::shared_ptr<memory_resource>& resource) {
-  if (nbytes == 0) return {};
-  auto borrowed = std::make_shared<borrowed_memory>();
-  borrowed->resource = resource;
-  borrowed->nbytes = nbytes;
-  borrowed->device = stream.device();
-  borrowed->idle = idle_stream(borrowed->device);
-  const stream_scope on{stream.capturing() ? borrowed->idle : stream.ref(), borrowed->device};
-  borrowed->data = resource->allocate(nbytes, on.ref());
-  auto* data = static_cast<std::byte*>(borrowed->data);
-  const std::shared_ptr<std::byte> block{data,
-                                         [held = owner{std::move(borrowed)}](std::byte*) mutable {
-                                           if (!forked_after_use())
-                                             release_later(std::move(held), 0);
-                                         }};
-  const transfer ready = guard{on, block}.commit(false);
-  if (stream.capturing()) ready.wait();  // A graph cannot wait for an event from outside.
-  return {block, {}, transfer_access::point_of(ready)};
-}
-
-}  // namespace
-
-buffer_state::~buffer_state() {
-  if (!memory_.block || !driver_usable()) return;
-  const auto outlast = [&](const point& end) {
-    if (memory_.leased) {
-      memory_.leased->extend(end);
-    } else if (end.on) {
-      end.on->hold_memory(end.at, memory_.block);
-    }
-  };
-  past.for_each_end(outlast);
-  if (!past.involved()) return;
-  for (auto& each : past.remove_takers()) {
-    outlast(mark_or_defer(std::move(each.who), hold(), nbytes_));
-  }
-}
-
-buffer buffer_state::allocate(const stream_scope& stream, std::size_t nbytes,
-                              const std::shared_ptr<memory_resource>& resource, patience wait) {
-  auto home_lane = stream.capturing() ? lane_of_own_stream(stream.ref()) : lane_of(stream);
-  auto [block, leased, ready] =
-      resource ? borrow(stream, nbytes, resource) : allocate_on(stream, nbytes, wait);
-  buffer made;
-  made.data_ = block.get();
-  made.nbytes_ = nbytes;
-  made.state_ = std::make_shared<buffer_state>(
-      storage{std::move(block), std::move(leased), stream.device(), resource != nullptr}, nbytes,
-      history::origin{stream.ref(), std::move(home_lane), std::move(ready)});
-  return made;
-}
-
-buffer buffer_state::try_allocate(const stream_scope& stream, std::size_t nbytes) {
-  try {
-    return allocate(stream, nbytes, nullptr, patience::none);
-  } catch (const out_of_memory&) {
-    return {};
-  }
-}
-
-buffer buffer_state::part_of(buffer& whole, std::size_t offset, std::size_t nbytes) {
-  buffer made;
-  made.data_ = nbytes > 0 ? whole.data_ + offset : nullptr;
-  made.nbytes_ = nbytes;
-  made.state_ = std::make_shared<buffer_state>(whole.state_, nbytes);
-  return made;
+buffer allocate_buffer(stream_call& call, std::size_t nbytes,
+                       const std::shared_ptr<memory_resource>& resource) {
+  return buffer_state::make(resource ? borrow(call, nbytes, resource) : allocate_on(call, nbytes),
+                            nbytes, call);
 }
 
 }  // namespace detail
 
 using namespace detail;
 
-buffer::buffer(std::size_t nbytes, stream_ref stream, const allocation_options& options)
-    : buffer{
-          buffer_state::allocate(stream_scope{stream, options.device}, nbytes, options.resource)} {}
+buffer::buffer(std::size_t nbytes, stream_ref stream, const allocation_options& options) {
+  stream_call call{stream, options.device};
+  *this = allocate_buffer(call, nbytes, options.resource);
+}
 
-int buffer::device() const noexcept { return state_ ? state_->memory().device : 0; }
+int buffer::device() const noexcept { return state_ ? state_->memory->device : 0; }
 
 view buffer::whole(bool read_only) const noexcept {
   view all{data_, nbytes_};
   all.on_device = true;
-  if (state_ && !state_->memory().from_resource) all.allocated_on = device();
+  if (state_ && !state_->memory->from_resource) all.allocated_on = state_->memory->device;
   all.within = id();
   all.read_only = read_only;
   return all;
 }
 
 bool buffer::slow_to_drop() const noexcept {
-  return state_ && (state_->ends_lease() || state_->past.involved());
+  return state_ &&
+         (state_->shared() || (state_->memory->reusable_on && state_->memory.use_count() == 1));
 }
 
 void buffer::hand_over(const consumer& to) const {
   if (!state_) return;
-  taker seen{to.stream, device(), {}, to.keeper};
-  // While a blocking stream captures, the legacy stream cannot be what the consumer uses.
-  if (!(to.guessed && to.stream.is_legacy() && is_capturing(to.stream, device()))) {
-    const stream_scope scope{to.stream, device()};
-    follower waiter{scope};
-    seen.known = waiter.own_lane();
-    seen.device = scope.device();
-    if (!seen.known) {
-      give_to_graph(scope, state_->hold());
-    } else if (seen.known->standing.owes) {
-      guard{scope, {}}.commit();
-    }
-    state_->past.order(waiter, access::write, to.guessed ? follow::free_calls : follow::hand_over);
-  }
-  if (auto who = make_taker(std::move(seen))) state_->past.add({*std::move(who), to.guessed});
+  if (auto found = order_consumer(*state_, to)) state_->add(*std::move(found), false);
 }
 
-void buffer::expose(std::shared_ptr<const stream_keeper> keeper, exposure use) const {
-  if (!state_ || forked_after_use()) return;
-  const auto& start = state_->past.start();
-  if (auto who = make_taker({.stream = start.home,
-                             .device = device(),
-                             .known = start.home_lane,
-                             .keeper = std::move(keeper),
-                             .optional = use == exposure::unlikely})) {
-    state_->past.add({*std::move(who)});
+void buffer::expose(std::shared_ptr<const stream_owner> home, exposure use) const {
+  if (!state_) return;
+  if (auto found = home_of(*state_, std::move(home), use)) state_->add(*std::move(found), false);
+}
+
+owner buffer::lend(const std::optional<consumer>& to,
+                   std::shared_ptr<const stream_owner> home) const {
+  if (!state_) return {};
+  auto made = std::make_shared<loan>();
+  made->state = state_;
+  for (const auto& each :
+       {to ? order_consumer(*state_, *to) : std::nullopt,
+        home_of(*state_, std::move(home), to ? exposure::unlikely : exposure::likely)}) {
+    if (!each) continue;
+    made->consumers.push_back({each->stream, each->device, each->timeline});
+    state_->add(*each, true);
   }
+  return made;
 }
 
 void buffer::take_back() const {
-  if (!state_ || !driver_usable()) return;
-  for (auto& each : state_->past.remove_takers()) {
-    const point end = mark_or_defer(std::move(each.who), state_->hold(), nbytes_);
-    if (end.on) state_->past.add(end, 0, access::write);
-  }
+  if (state_ && driver_usable()) state_->take_back();
 }
 
-bool settle_dropped_buffers() { return settle_debts(); }
+bool settle_dropped_buffers() { return record_deferred_events(); }
 
-bool has_unsettled_buffers() noexcept { return has_debts_to_settle(); }
+bool has_unsettled_buffers() noexcept { return has_deferred_events(); }
 
 void declare_background_thread() noexcept { set_background_thread(); }
 

@@ -1,18 +1,17 @@
 #include "memory/caches.hpp"
 
-#include "completion/background.hpp"
-#include "completion/takers.hpp"
 #include "driver/activity.hpp"
 #include "driver/wait_gate.hpp"
 #include "support/config.hpp"
 #include "support/message.hpp"
 #include "support/waiting.hpp"
+#include "sync/background.hpp"
+#include "sync/deferred_free.hpp"
 
 #include <streamcopy/error.hpp>
 #include <streamcopy/memory.hpp>
 
 #include <algorithm>
-#include <condition_variable>
 #include <thread>
 
 namespace streamcopy {
@@ -38,24 +37,15 @@ class janitor {
     return caches_;
   }
 
-  void wake() {
-    // Not relaxed: on Arm it could then pass the unlock that made the memory idle.
-    if (asked_.load() || asked_.exchange(true)) return;
-    {
-      const std::scoped_lock lock{mutex_};
-    }
-    woken_.notify_one();
-  }
+  wake_flag asked;
 
  private:
   [[noreturn]] void run() {
     for (bool more = false;;) {
-      if (!more) {
-        std::unique_lock lock{mutex_};
-        woken_.wait(lock, [&] { return asked_.load(); });
-      }
+      if (!more) asked.wait();
       std::this_thread::sleep_for(300ms);
-      asked_ = more = false;
+      asked.lower();
+      more = false;
       for (cache* each : all()) {
         const bool ran = unless_exiting([&] { more = each->tidy() || more; });
         more = more || (!ran && ++failures_ % 4 != 0);  // A dead context must not keep it awake.
@@ -64,23 +54,21 @@ class janitor {
   }
 
   std::mutex mutex_;
-  std::condition_variable woken_;
-  std::atomic<bool> asked_{false};
   std::vector<cache*> caches_;
   unsigned failures_{};
 };
 
 /// Returns whether `allocate` succeeded before all that was pending had run.
-bool outwait_pending_work(const std::function<bool()>& allocate) {
-  settle_debts();
-  auto pending = newest_points();
+bool wait_for_pending_work(const std::function<bool()>& allocate) {
+  record_deferred_events();
+  auto pending = newest_fences();
   interrupt_poll interrupt;
   // Some time more, for what is on its way through the background threads.
   for (auto deadline = clock::now() + 100ms; clock::now() < deadline; interrupt()) {
     collect_all();
     empty_caches(freeing::quiet);
     if (allocate()) return true;
-    std::erase_if(pending, [](const point& each) { return !each.pending() || each.held_up(); });
+    std::erase_if(pending, [](const fence& each) { return !each.pending() || each.held_up(); });
     if (!pending.empty()) deadline = clock::now() + 100ms;
     std::this_thread::sleep_for(2ms);
   }
@@ -106,7 +94,7 @@ bool when_idle(const std::function<void()>& free) {
   const activity seen = recent_activity();
   const clock::time_point now = clock::now();
   const bool watched = now - std::exchange(last_asked, now) < 1s;
-  if (!watched || seen != activity::idle || !newest_points().empty()) idle_since = now;
+  if (!watched || seen != activity::idle || !newest_fences().empty()) idle_since = now;
   if (now - idle_since > 800ms) {
     if (const blocking_permit permit; permit) free();
   }
@@ -114,7 +102,7 @@ bool when_idle(const std::function<void()>& free) {
 }
 
 void tidy_soon() noexcept {
-  if (!forked_after_use()) immortal<janitor>().wake();
+  if (!forked_after_use()) immortal<janitor>().asked.raise();
 }
 
 void allocate_or_reclaim(std::size_t nbytes, const char* kind,
@@ -123,7 +111,7 @@ void allocate_or_reclaim(std::size_t nbytes, const char* kind,
   if (nbytes < std::size_t{1} << 56) {
     if (allocate()) return;
     const relaxed_mode relaxed;
-    if (could_fit() && outwait_pending_work(allocate)) return;
+    if (could_fit() && wait_for_pending_work(allocate)) return;
     if (trim() && allocate()) return;
   }
   throw out_of_memory{message("cannot allocate ", nbytes, " bytes of ", kind,
@@ -135,11 +123,11 @@ void allocate_or_reclaim(std::size_t nbytes, const char* kind,
 bool trim() {
   using namespace detail;
   const relaxed_mode relaxed;
-  settle_debts();
+  record_deferred_events();
   collect_all();
   const blocking_permit permit;
   if (!permit) return false;
-  outwait_debts();
+  drain_consumers();
   collect_all();
   empty_caches(freeing::blocking);
   return true;

@@ -1,10 +1,7 @@
 #include "memory/device_memory.hpp"
 
-#include "completion/guard.hpp"
-#include "completion/takers.hpp"
 #include "driver/devices.hpp"
 #include "driver/wait_gate.hpp"
-#include "memory/dropped_blocks.hpp"
 #include "memory/slab_pool.hpp"
 #include "support/config.hpp"
 
@@ -22,8 +19,6 @@ namespace {
 // pool memory, can use them as flags.
 constexpr std::size_t largest_from_slabs = 64 * kib;
 
-constexpr std::size_t most_stranded_bytes = 256 * mib;
-
 struct device_source {
   static constexpr bool tidied = true;
 
@@ -33,33 +28,30 @@ struct device_source {
   void release(const raw_memory& slab) const { free_device(slab, device); }
 };
 
-class device_cache final : public cache {
+class device_cache final : public cache, block_source {
  public:
   explicit device_cache(int device) : device_{device}, small_{2 * mib, {device}} {}
 
-  std::shared_ptr<std::byte> cached_from_slabs(std::size_t nbytes) { return small_.take(nbytes); }
+  block cached_from_slabs(std::size_t nbytes) { return small_.take(nbytes); }
 
-  std::shared_ptr<std::byte> from_slabs(std::size_t nbytes) {
-    if (auto block = small_.take(nbytes)) return block;
+  block from_slabs(std::size_t nbytes) {
+    free_what_has_passed();
+    if (block found = small_.take(nbytes)) return found;
     const std::scoped_lock lock{growth_};
     start();
-    auto block = small_.grow(nbytes);
-    if (block) {
-      for (const int peer : peers_) share_slabs(peer, true, block.get());
+    block found = small_.grow(nbytes);
+    if (found) {
+      for (const int peer : peers_) share_slabs(peer, true, found.data());
     }
-    return block;
+    return found;
   }
 
-  std::shared_ptr<std::byte> from_pool(std::size_t nbytes, const stream_scope& stream) {
-    driver_pool& large = pool();
-    std::byte* data = large.allocate(nbytes, stream);
+  block from_pool(std::size_t nbytes, stream_handle stream) {
+    free_what_has_passed();
+    std::byte* data = pool().allocate(nbytes, stream);
     if (data == nullptr) return {};
     pool_peak_.note(pool_in_use_ += nbytes);
-    return {data, [this, &large, nbytes](std::byte* unused) {
-              destroy_relaxed([&] { large.free(unused); });
-              pool_in_use_ -= nbytes;
-              tidy_soon();
-            }};
+    return {{data, nbytes}, *this};
   }
 
   void set_access(int peer, bool allowed) {
@@ -95,6 +87,12 @@ class device_cache final : public cache {
   }
 
  private:
+  void take_back(std::span<std::byte> unused) noexcept override {
+    destroy_relaxed([&] { large_.load()->free(unused.data()); });
+    pool_in_use_ -= unused.size();
+    tidy_soon();
+  }
+
   void start() {
     if (!std::exchange(enlisted_, true)) enlist();
   }
@@ -153,42 +151,37 @@ struct all_devices : std::vector<std::unique_ptr<device_cache>> {
 device_cache& cache_of(int device) { return *immortal<all_devices>().at(device); }
 
 template <class Allocate>
-std::shared_ptr<std::byte> insist(std::size_t nbytes, int device, patience wait,
-                                  Allocate allocate) {
-  std::shared_ptr<std::byte> block;
+block insist(std::size_t nbytes, int device, patience wait, Allocate allocate) {
+  block found;
   if (wait == patience::none) {
-    block = allocate();
-    return block ? block : throw out_of_memory{"there is no device memory free at once"};
+    found = allocate();
+    if (!found) throw out_of_memory{"there is no device memory free at once"};
+    return found;
   }
   allocate_or_reclaim(
-      nbytes, "device", [&] { return (block = allocate()) != nullptr; },
+      nbytes, "device", [&] { return static_cast<bool>(found = allocate()); },
       [&] {
         return nbytes <= describe_device(device).free_bytes + cache_of(device).reserved_bytes();
       });
-  return block;
+  return found;
 }
 
-device_allocation from_pool(std::size_t nbytes, const stream_scope& stream, patience wait) {
-  const int device = stream.device();
-  guard allocation{stream, {}};  // The memory may not be freed before the stream has allocated it.
-  dropped_block found = reuse_dropped_block(allocation.own_lane().get(), nbytes);
-  if (!found.block) {
-    found = {
-        insist(nbytes, device, wait, [&] { return cache_of(device).from_pool(nbytes, stream); }),
-        nbytes};
+void take_from_pool(allocation& made, std::size_t nbytes, stream_call& call, patience wait) {
+  static_cast<deferred_free&>(made) = take_deferred(call.timeline(), nbytes);
+  if (!made.memory) {
+    made.memory = insist(nbytes, made.device, wait,
+                         [&] { return cache_of(made.device).from_pool(nbytes, call.handle()); });
   }
-  device_allocation made{found.block,
-                         std::make_shared<lease>(found.block, found.nbytes, allocation.own_lane())};
-  for (const point& each : found.ends) made.leased->extend(each);
-  for (const point& each : found.ends) allocation.follow(each);
+  made.reusable_on = call.timeline();
+  // It may not be freed before the stream has allocated it, even if a step below fails.
+  made.add({call.timeline(), call.timeline()->next()});
   try {
-    made.ready = transfer_access::point_of(allocation.commit(false));
+    for (const fence& each : made.fences) call.wait_for(each);
   } catch (const std::exception&) {
-    if (allocation.lost_track()) leak(made.leased);
+    call.record();
     throw;
   }
-  made.leased->extend(made.ready);
-  return made;
+  made.ready = call.record();
 }
 
 template <class Count>
@@ -201,36 +194,26 @@ std::size_t sum_over_devices(Count count) {
 
 }  // namespace
 
-lease::lease(std::shared_ptr<std::byte> block, std::size_t nbytes, std::shared_ptr<lane> origin)
-    : block_{std::move(block)}, nbytes_{nbytes}, origin_{std::move(origin)} {}
-
-lease::~lease() {
-  if (driver_usable()) drop_block(origin_, {std::move(block_), nbytes_, std::move(ends_)});
-}
-
-void lease::extend(const point& end) {
-  const std::scoped_lock lock{mutex_};
-  if (!end.pending() || (!ends_.empty() && ends_.back() == end)) return;
-  if (ends_.size() == ends_.capacity()) std::erase_if(ends_, std::not_fn(&point::pending));
-  ends_.push_back(end);
-}
-
-device_allocation allocate_on(const stream_scope& stream, std::size_t nbytes, patience wait) {
-  if (nbytes == 0) return {};
-  settle_debts();
-  if (stranded_bytes() > most_stranded_bytes) {
-    if (const blocking_permit permit; permit) outwait_debts();
+std::shared_ptr<allocation> allocate_on(stream_call& call, std::size_t nbytes, patience wait) {
+  auto made = std::make_shared<allocation>();
+  made->device = call.device();
+  if (nbytes == 0) return made;
+  record_deferred_events();
+  free_oldest();
+  if (too_much_is_stranded()) {
+    if (const blocking_permit permit; permit) drain_consumers();
   }
-  const int device = stream.device();
-  // A captured pool allocation would become part of the graph, and fail its second launch.
-  if (nbytes > largest_from_slabs && !stream.capturing() && traits_of(device).has_pools) {
-    return from_pool(nbytes, stream, wait);
+  device_cache& cache = cache_of(made->device);
+  if (nbytes <= largest_from_slabs) {
+    made->memory = cache.cached_from_slabs(nbytes);
+  } else if (!call.capturing() && traits_of(made->device).has_pools) {
+    // A captured pool allocation would become part of the graph, and fail its second launch.
+    take_from_pool(*made, nbytes, call, wait);
   }
-  device_cache& memory = cache_of(device);
-  if (auto block = nbytes <= largest_from_slabs ? memory.cached_from_slabs(nbytes) : nullptr) {
-    return {std::move(block)};
+  if (!made->memory) {
+    made->memory = insist(nbytes, made->device, wait, [&] { return cache.from_slabs(nbytes); });
   }
-  return {insist(nbytes, device, wait, [&] { return memory.from_slabs(nbytes); })};
+  return made;
 }
 
 std::size_t device_bytes_in_use() {
@@ -247,17 +230,16 @@ using namespace detail;
 
 device_block allocate_device(std::size_t nbytes, stream_ref stream,
                              std::optional<int> device_hint) {
-  const stream_scope scope{stream, device_hint};
-  device_allocation made = allocate_on(scope, nbytes);
-  std::byte* data = made.block.get();
-  return {made.leased ? std::shared_ptr<std::byte>{made.leased, data} : std::move(made.block),
-          scope.device(), transfer_access::at(std::move(made.ready))};
+  stream_call call{stream, device_hint};
+  const auto made = allocate_on(call, nbytes);
+  if (nbytes == 0) return {nullptr, made->device};
+  return {{made, made->memory.data()}, made->device, transfer_access::at(made->ready)};
 }
 
 device_block try_allocate_device(std::size_t nbytes, int device) {
   check_device(device);
   const bool small = nbytes > 0 && nbytes <= largest_from_slabs;
-  return {small ? cache_of(device).cached_from_slabs(nbytes) : nullptr, device};
+  return {small ? share(cache_of(device).cached_from_slabs(nbytes)) : nullptr, device};
 }
 
 std::size_t device_reserved() {

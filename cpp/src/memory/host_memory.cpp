@@ -83,15 +83,15 @@ class host_cache final : public cache {
  public:
   slab_pool<Source> pool{2 * mib};
 
-  std::shared_ptr<std::byte> allocate(std::size_t nbytes) {
-    auto block = pool.take(nbytes);
-    if (!block) {
+  block allocate(std::size_t nbytes) {
+    block found = pool.take(nbytes);
+    if (!found) {
       std::call_once(enlisted_, [this] { enlist(); });
       make_room(nbytes);
-      block = pool.grow(nbytes);
+      found = pool.grow(nbytes);
     }
-    if (block) peak_bytes_ = std::max(peak_bytes_.load(), pool.slabs().taken_bytes());
-    return block;
+    if (found) peak_bytes_ = std::max(peak_bytes_.load(), pool.slabs().taken_bytes());
+    return found;
   }
 
   void empty(freeing how) override { pool.shrink_to(0, how); }
@@ -126,12 +126,29 @@ auto& pageable() { return immortal<host_cache<pageable_source, setting::host_cac
 
 }  // namespace
 
-std::shared_ptr<std::byte> try_allocate_pinned(std::size_t nbytes) {
-  return pinned().allocate(nbytes);
+block try_allocate_pinned(std::size_t nbytes) { return pinned().allocate(nbytes); }
+
+block allocate_pinned_block(std::size_t nbytes) {
+  static const auto physical_bytes =
+      static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
+  const bool could_fit = nbytes < physical_bytes;
+  block found;
+  const auto allocate = [&] { return could_fit && (found = try_allocate_pinned(nbytes)); };
+  if (!allocate()) allocate_or_reclaim(nbytes, "pinned", allocate, [&] { return could_fit; });
+  return found;
 }
 
 bool is_own_pinned(std::uintptr_t address, std::size_t nbytes) {
-  return pinned().pool.slabs().has(address, nbytes);
+  thread_local std::pair<raw_memory, std::size_t> last;  // So that a loop takes no lock.
+  auto& [slab, removed] = last;
+  arena& slabs = pinned().pool.slabs();
+  if (removed != slabs.slabs_removed() || address - address_of(slab.base) >= slab.nbytes) {
+    removed = slabs.slabs_removed();
+    slab = slabs.slab_at(address);
+  }
+  // A large slab is registered, perhaps in parts.
+  return slab.base != nullptr && slab.nbytes < arena::exact_from_bytes &&
+         nbytes <= address_of(slab.base) + slab.nbytes - address;
 }
 
 std::size_t pinned_bytes() { return pinned().pool.slabs().capacity_bytes(); }
@@ -141,21 +158,16 @@ std::size_t pinned_bytes() { return pinned().pool.slabs().capacity_bytes(); }
 std::shared_ptr<std::byte> allocate_pinned(std::size_t nbytes) {
   using namespace detail;
   static_cast<void>(driver());  // Even an empty allocation reports a missing driver or a fork.
-  std::shared_ptr<std::byte> block;
-  if (nbytes == 0) return block;
-  static const auto physical_bytes =
-      static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
-  const bool could_fit = nbytes < physical_bytes;
-  const auto allocate = [&] { return could_fit && (block = try_allocate_pinned(nbytes)); };
-  if (!allocate()) allocate_or_reclaim(nbytes, "pinned", allocate, [&] { return could_fit; });
-  return block;
+  return nbytes > 0 ? share(allocate_pinned_block(nbytes)) : nullptr;
 }
 
 std::shared_ptr<std::byte> allocate_pageable(std::size_t nbytes) {
   using namespace detail;
   static_cast<void>(driver());
   if (nbytes == 0) return {};
-  if (auto block = nbytes >> 56 == 0 ? pageable().allocate(nbytes) : nullptr) return block;
+  if (block found = nbytes >> 56 == 0 ? pageable().allocate(nbytes) : block{}) {
+    return share(std::move(found));
+  }
   throw out_of_memory{message("cannot allocate ", nbytes, " bytes of host memory; ask for less")};
 }
 

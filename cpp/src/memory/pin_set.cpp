@@ -1,11 +1,11 @@
 #include "memory/pin_set.hpp"
 
-#include "completion/background.hpp"
 #include "driver/wait_gate.hpp"
 #include "memory/caches.hpp"
 #include "support/config.hpp"
 #include "support/message.hpp"
 #include "support/waiting.hpp"
+#include "sync/background.hpp"
 
 #include <streamcopy/device.hpp>
 #include <streamcopy/registration.hpp>
@@ -37,7 +37,7 @@ class dropped_pins final : public cache {
 void unpin_unclaimed(std::uintptr_t begin, std::uintptr_t end) {
   for (const pin_ptr& each : unclaimed_pins()) {
     if (each->end <= begin || each->begin >= end) continue;
-    if (try_to_unpin(*each, 0) == unpinning::done) release_later(std::move(each->held), 0);
+    if (try_to_unpin(*each, 0) == unpinning::done) release_later({&each->held, 1});
   }
 }
 
@@ -75,9 +75,9 @@ void pin_set::wait_until_unused(const pin& claimed) const {
   constexpr std::chrono::milliseconds grace{500};
   for (backoff waiting; !has_other_claims(claimed); waiting.pause()) {
     collect_all();
-    if (claimed.calls == 0 && claimed.graphs == 0 && !wait_is_pending()) return;
+    if (!claimed.used_by_calls() && !claimed.used_by_graphs() && !wait_is_pending()) return;
     if (waiting.waited() < grace) continue;
-    if (claimed.graphs > 0) {
+    if (claimed.used_by_graphs()) {
       refuse("a graph copies from or to this memory; destroy the graph before you close the ",
              "registration, or drop that");
     }

@@ -2,8 +2,7 @@
 
 #include "memory/arena.hpp"
 #include "memory/caches.hpp"
-
-#include <memory>
+#include "support/block.hpp"
 
 namespace streamcopy::detail {
 
@@ -16,20 +15,18 @@ concept slab_source = requires(Source source, std::size_t nbytes, raw_memory sla
 /// An arena, the driver calls behind it, and ranges that give themselves back. Doing so calls no
 /// CUDA function, so a range may be dropped anywhere. The pool is never destroyed.
 template <slab_source Source>
-class slab_pool : immovable {
+class slab_pool : immovable, public block_source {
  public:
-  using block = std::shared_ptr<std::byte>;
-
   explicit slab_pool(std::size_t usual_slab_bytes, Source source = {})
       : source_{std::move(source)}, slabs_{usual_slab_bytes} {}
 
-  /// From the slabs that it has. Null if none has room.
+  /// From the slabs that it has. Empty if none has room.
   [[nodiscard]] block take(std::size_t nbytes) { return lend(slabs_.take(nbytes)); }
 
-  /// From a new slab. Null if the source has none, and for zero bytes.
+  /// From a new slab. Empty if the source has none, and for zero bytes.
   [[nodiscard]] block grow(std::size_t nbytes) {
     const raw_memory slab = source_.obtain(slabs_.slab_bytes_for(nbytes));
-    return slab.base != nullptr ? lend(slabs_.add(slab, nbytes)) : nullptr;
+    return slab.base != nullptr ? lend(slabs_.add(slab, nbytes)) : block{};
   }
 
   /// Gives back unused slabs until it has at most `most_bytes`, or none that `how` allows.
@@ -63,11 +60,13 @@ class slab_pool : immovable {
   block lend(arena::range taken) {
     if (taken.empty()) return {};
     peak_.note(slabs_.taken_bytes());
-    return {taken.data(), [this, nbytes = taken.size()](std::byte* unused) {
-              if (forked_after_use()) return;
-              slabs_.give({unused, nbytes});
-              if constexpr (Source::tidied) tidy_soon();
-            }};
+    return {taken, *this};
+  }
+
+  void take_back(arena::range unused) noexcept final {
+    if (forked_after_use()) return;
+    slabs_.give(unused);
+    if constexpr (Source::tidied) tidy_soon();
   }
 
   Source source_;

@@ -1,6 +1,6 @@
 #include "plan/add.hpp"
 
-#include "kernels/add_grouped.hpp"
+#include "kernels/add/grouped.hpp"
 #include "support/basics.hpp"
 #include "support/message.hpp"
 
@@ -123,7 +123,7 @@ constexpr std::array add_routes{
 
 }  // namespace
 
-add_plan plan_add(const add_shape& shape, const add_facts& facts) {
+add_plan choose_add_route(const add_shape& shape, const add_facts& facts) {
   add_plan found;
   for (std::size_t i = 0; i < add_routes.size(); ++i) {
     const auto [applies, reason] = add_routes[i].judge(shape, facts);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/row_numbers.hpp"
+#include "plan/rows.hpp"
 
 #include <streamcopy/add.hpp>
 
@@ -40,7 +40,11 @@ struct add_facts {
 };
 
 /// Throws if the call needs the grouped route and is too large for it.
-[[nodiscard]] add_plan plan_add(const add_shape& shape, const add_facts& facts);
+[[nodiscard]] add_plan choose_add_route(const add_shape& shape, const add_facts& facts);
+
+/// Adds the launches of a route.
+void plan_additions(plan& out, const add_plan& chosen, const add_shape& shape,
+                    const kernel_rows& dst, const kernel_rows& src, const call_facts& facts);
 
 /// How often one row must turn up in a sample of the index for grouping to win.
 [[nodiscard]] unsigned hot_samples(const add_shape& shape) noexcept;

@@ -1,15 +1,7 @@
 #pragma once
 
-#include "layout/layout.hpp"
-#include "plan/facts.hpp"
-#include "support/memory_facts.hpp"
+#include "plan/plan.hpp"
 #include "support/reserve.hpp"
-
-#include <streamcopy/batch.hpp>
-
-#include <bit>
-#include <optional>
-#include <vector>
 
 namespace streamcopy::detail {
 
@@ -37,10 +29,13 @@ struct batch_shape {
     from_host = from_host || on_host(src.kind);
     to_host = to_host || on_host(dst.kind);
   }
-  [[nodiscard]] bool crosses_link() const noexcept { return from_host || to_host; }
+  [[nodiscard]] traffic kind() const noexcept { return traffic_between(to_host, from_host); }
 };
 
-/// Pieces that the driver or the kernel can take as they are.
+/// The route that some pieces take: the kernel, the batch call, or a loop.
+[[nodiscard]] explanation choose_piece_route(const batch_shape& batch, const call_facts& facts);
+
+/// Pieces that the driver or the kernel can take as they are. Each side is in one slot.
 class direct_batch {
  public:
   explicit direct_batch(int device) : device_{device} {}
@@ -48,7 +43,7 @@ class direct_batch {
   void reserve(std::size_t count) { reserve_table(pieces_, count); }
 
   [[nodiscard]] bool same_memory_as_last(const located_piece& next) const noexcept {
-    return !pieces_.empty() && pieces_.back().dst == next.dst && pieces_.back().src == next.src;
+    return dst_ == next.dst && src_ == next.src;
   }
 
   /// Extends the last piece if this one follows it on both sides, within the same allocations.
@@ -56,7 +51,7 @@ class direct_batch {
     shape_.total_bytes += next.what.nbytes;
     skew_ |= address_of(next.what.dst) ^ address_of(next.what.src);
     if (same_memory_as_last(next)) {
-      piece& last = pieces_.back().what;
+      piece& last = pieces_.back();
       if (address_of(last.dst) + last.nbytes == address_of(next.what.dst) &&
           address_of(last.src) + last.nbytes == address_of(next.what.src)) {
         last.nbytes += next.what.nbytes;
@@ -64,53 +59,52 @@ class direct_batch {
         return;
       }
     } else {
-      shape_.add_memory(*next.dst, *next.src, device_);
+      change_memory(next.dst, next.src);
     }
     longest_bytes_ = std::max(longest_bytes_, next.what.nbytes);
     // Inlined and field by field: a wide load of what was just stored in parts stalls the CPU.
-    located_piece& added = pieces_.emplace_back();
-    added.what.dst = next.what.dst;
-    added.what.src = next.what.src;
-    added.what.nbytes = next.what.nbytes;
-    added.dst = next.dst;
-    added.src = next.src;
+    piece& added = pieces_.emplace_back();
+    added.dst = next.what.dst;
+    added.src = next.what.src;
+    added.nbytes = next.what.nbytes;
   }
 
   /// A short cut for a stretch of a long table: all of it, if each piece lies in the allocations of
   /// the last, and none is empty or could be merged. Returns the bytes added, or else zero.
   std::size_t add_alike(std::span<const piece> stretch);
 
-  [[nodiscard]] const std::vector<located_piece>& pieces() const noexcept { return pieces_; }
-
-  [[nodiscard]] std::size_t longest_bytes() const noexcept { return longest_bytes_; }
-  /// The bits in which some piece's two addresses differ.
-  [[nodiscard]] std::uintptr_t skew() const noexcept { return skew_; }
-
-  [[nodiscard]] batch_shape shape() const noexcept {
-    batch_shape whole = shape_;
-    whole.count = pieces_.size();
-    whole.first_bytes = pieces_.empty() ? 0 : pieces_.front().what.nbytes;
-    return whole;
-  }
+  /// Adds its steps to a plan, which takes the pieces.
+  void move_into(plan& out, const call_facts& facts) &&;
 
  private:
+  /// From a piece on, what a kernel adds to each side's addresses.
+  struct device_offsets {
+    std::size_t first{};
+    std::uintptr_t dst{};
+    std::uintptr_t src{};
+  };
+
+  void change_memory(const memory_facts* dst, const memory_facts* src);
+  [[nodiscard]] std::optional<byte_range> dense_host_range(const call_facts& facts) const;
+  void plan_windows(plan& out, byte_range range, const call_facts& facts);
+  void plan_kernel(plan& out, std::vector<piece> pieces, const memory_facts& dst,
+                   const memory_facts& src, traffic kind, const call_facts& facts) const;
+
   int device_;
-  std::vector<located_piece> pieces_;
+  std::vector<piece> pieces_;
+  const memory_facts* dst_{};  // Of the last piece.
+  const memory_facts* src_{};
+  bool one_dst_allocation_{true};
+  bool one_src_allocation_{true};
+  std::vector<device_offsets> offsets_;
   batch_shape shape_;
   std::size_t longest_bytes_{};
-  std::uintptr_t skew_{};
+  std::uintptr_t skew_{};  // The bits in which some piece's two addresses differ.
 };
 
-/// The route that some pieces take: the kernel, the batch call, or a loop. None if there are none.
-[[nodiscard]] plan plan_pieces(const batch_shape& batch, kernel_use wish, const call_facts& facts);
-
-/// The host range, if pieces that take the kernel had better cross the link as that one range.
-[[nodiscard]] std::optional<byte_range> range_to_bounce(const direct_batch& batch,
-                                                        const call_facts& facts);
-
-/// The most bytes for one warp, so that a few large pieces still occupy many warps.
-[[nodiscard]] constexpr std::size_t segment_bytes(std::size_t total_bytes) noexcept {
-  return std::clamp(std::bit_floor(total_bytes / 4096), 4 * kib, 64 * kib);
-}
+/// Adds the steps for pieces whose host sides share staging blocks. `padded` allows gaps of under
+/// 256 bytes between an upload's destinations to be overwritten.
+void plan_packed(plan& out, std::span<const located_piece> pieces, side staged, bool padded,
+                 const call_facts& facts);
 
 }  // namespace streamcopy::detail

@@ -1,92 +1,56 @@
 #pragma once
 
-#include "layout/layers.hpp"
 #include "plan/pieces.hpp"
 #include "plan/views.hpp"
 
-#include <optional>
-
 namespace streamcopy::detail {
 
-/// Rows that are looked up as they are copied, by the kernel or while staging.
-struct indexed_rows {
-  struct operand {
-    rows given;
-    memory_facts memory;
-    std::optional<memory_facts> device_index;
-    std::span<const std::uint64_t> numbers;  ///< A host index, checked.
-  };
-
-  operand dst;
-  operand src;
-  std::size_t count;
-  std::span<const row_part> parts;
-  std::span<const layer_group> groups{};  ///< If there are any, they say where the rows are.
-  path chosen{path::direct};
-  std::span<std::byte> claims{};  ///< Device memory, for a `dst` index that may have repeats.
-};
-
-[[nodiscard]] inline bool is_one_range(const indexed_rows::operand& side, std::size_t row_bytes) {
-  return side.numbers.empty() && side.given.pitch_bytes == static_cast<std::ptrdiff_t>(row_bytes);
-}
-
-/// All that one call is to copy, in no fixed order: views, pieces sorted by path, and rows.
+/// Views and pieces to copy in no fixed order, sorted by what the host has to do for them.
 class request : immovable {
  public:
-  struct terms {
-    read_mode read{};
-    kernel_use wish{};
-    bool padded_destinations{};
-    std::size_t most_calls_a_view{SIZE_MAX};
-  };
-
-  request(terms how, const call_facts& facts, std::size_t expected_pieces = 0)
-      : asked{how},
-        direct{facts.device},
-        device_{facts.device},
-        capturing_{facts.stream.capturing},
-        expected_pieces_{expected_pieces} {}
+  /// `padded` is as for `plan_packed`.
+  request(const call_facts& facts, std::size_t expected_pieces, bool padded = false)
+      : facts_{facts}, expected_pieces_{expected_pieces}, padded_{padded}, direct_{facts.device} {}
 
   /// Throws, naming the piece, if it cannot be copied the way that was asked for.
-  [[gnu::always_inline]] void add(const located_piece& next, const operand_name& dst,
-                                  const operand_name& src) {
-    total_bytes += next.what.nbytes;
-    if (direct.same_memory_as_last(next)) {  // All that `sort_in` decides would be the same.
-      direct.add(next);
+  [[gnu::always_inline]] void add(const located_piece& next, const operand_names& names) {
+    total_bytes_ += next.what.nbytes;
+    if (direct_.same_memory_as_last(next)) {  // All that `sort_in` decides would be the same.
+      direct_.add(next);
     } else {
-      sort_in(next, dst, src);
+      sort_in(next, names);
     }
   }
 
   /// Whether `direct_batch::add_alike` took them.
   bool add_alike(std::span<const piece> stretch) {
-    const std::size_t nbytes = direct.add_alike(stretch);
-    total_bytes += nbytes;
+    const std::size_t nbytes = direct_.add_alike(stretch);
+    total_bytes_ += nbytes;
     return nbytes > 0;
   }
 
-  void add(located_view next) {
-    total_bytes += next.what.nbytes();
-    views.push_back(std::move(next));
-  }
+  void add(located_view next, const operand_names& names);
 
-  terms asked;
-  std::size_t total_bytes{};
-  std::vector<located_view> views;
-  direct_batch direct;
-  std::vector<located_piece> to_peers;
-  std::vector<located_piece> uploads;
-  bool uploads_in_stream_order{};
-  std::vector<located_piece> downloads;
-  std::vector<piece> on_host;
-  std::optional<indexed_rows> indexed;
+  void move_into(plan& out) &&;
 
  private:
-  void sort_in(located_piece next, operand_name dst, operand_name src);
+  using named_views = std::vector<std::pair<located_view, operand_names>>;
 
-  int device_;
-  bool capturing_;
+  void sort_in(located_piece next, operand_names names);
+
+  const call_facts& facts_;
   std::size_t expected_pieces_;
+  bool padded_;
+  std::size_t total_bytes_{};
+  direct_batch direct_;
+  std::vector<located_piece> to_peers_;
+  std::vector<located_piece> uploads_;
+  bool uploads_in_stream_order_{};
+  std::vector<located_piece> downloads_;
+  std::vector<piece> on_host_;
+  std::size_t on_host_bytes_{};
+  named_views queued_views_;
+  named_views draining_views_;
 };
 
 }  // namespace streamcopy::detail

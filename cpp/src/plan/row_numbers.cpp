@@ -15,7 +15,9 @@ constexpr std::size_t rows_a_step = 256 * kib;  // Between checks for an interru
 
 std::optional<std::uint64_t> find_repeat(const row_numbers& numbers, std::size_t count) {
   long_loop loop;
-  if (count / 1024 > numbers.size()) {  // Few rows of a huge table: a bitmap would cost more.
+  constexpr std::size_t few = 128;
+  // Few rows of a large table: a bitmap would cost more.
+  if (count / 1024 > numbers.size() || (count > 64 * few && numbers.size() <= 2 * few)) {
     row_numbers sorted = numbers;
     std::ranges::sort(sorted, {}, [&](std::uint64_t row) {
       loop.step();
@@ -24,7 +26,7 @@ std::optional<std::uint64_t> find_repeat(const row_numbers& numbers, std::size_t
     const auto found = std::ranges::adjacent_find(sorted);
     return found != sorted.end() ? std::optional{*found} : std::nullopt;
   }
-  std::vector<std::uint64_t> seen(divide_up(count, 64));
+  inline_vector<std::uint64_t, few> seen(divide_up(count, 64));
   interrupt_poll interrupt;
   for (std::size_t first = 0; first < numbers.size(); first += rows_a_step) {
     if (first > 0) interrupt();
@@ -41,7 +43,7 @@ std::optional<std::uint64_t> find_repeat(const row_numbers& numbers, std::size_t
 template <class Integer>
 void append(row_numbers& numbers, const void* data, std::size_t count) {
   const auto* next = static_cast<const Integer*>(data) + numbers.size();
-  numbers.insert(numbers.end(), next, next + count);
+  numbers.append(next, next + count);
 }
 
 }  // namespace

@@ -1,14 +1,27 @@
 #pragma once
 
-#include <streamcopy/batch.hpp>
+#include "support/memory_facts.hpp"
 
-#include <cstdint>
-#include <span>
-#include <vector>
+#include <streamcopy/batch.hpp>
+#include <streamcopy/detail/inline_vector.hpp>
 
 namespace streamcopy::detail {
 
-using row_numbers = std::vector<std::uint64_t>;
+using row_numbers = inline_vector<std::uint64_t, 256>;
+
+/// Which of one side's rows a call takes, and in what order.
+struct row_selection {
+  std::size_t rows{};  ///< How many the side has.
+  std::size_t count{};
+  bool has_index{};
+  std::optional<row_index> on_device{};
+  memory_facts index_memory{};
+  row_numbers numbers{};  ///< A host index, checked.
+
+  [[nodiscard]] std::uint64_t row(std::size_t position) const noexcept {
+    return numbers.empty() ? position : numbers[position];
+  }
+};
 
 /// Reads an index in host memory. A negative entry comes out above any row count.
 [[nodiscard]] row_numbers read_rows(const row_index& index);

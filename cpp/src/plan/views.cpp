@@ -1,21 +1,27 @@
 #include "plan/views.hpp"
 
-#include "kernels/views.hpp"
 #include "layout/boxes.hpp"
+#include "plan/view_kernels.hpp"
 
 namespace streamcopy::detail {
 namespace {
 
 constexpr std::size_t few_calls = 8;
-constexpr std::size_t short_run_bytes =
-    256;  // Below this, neither an engine nor a kernel fills the link.
+// Below this, neither an engine nor a kernel fills the link.
+constexpr std::size_t short_run_bytes = 256;
 
-struct direct_route {
-  plan summary;
+/// How the GPU moves a view that it can reach.
+struct device_route {
+  explanation summary;
   std::size_t calls{1};
-  route contiguous{route::none};
-  std::size_t scratch_bytes{};
+  std::size_t window{};  ///< If not zero, the host side passes through this much scratch memory.
 };
+
+bool kernel_serves(const layout& what, const memory_facts& dst, const memory_facts& src,
+                   int device) noexcept {
+  return what.axes.size() < kernels::most_axes && dst.reachable_from(device) &&
+         src.reachable_from(device);
+}
 
 /// When the kernel is worth loading, if it is quicker than 2D copies at all.
 std::optional<load_when> kernel_wins(const layout& what, std::size_t calls, bool crosses_link) {
@@ -29,117 +35,185 @@ std::optional<load_when> kernel_wins(const layout& what, std::size_t calls, bool
 }
 
 /// The scratch memory for crossing the link with plain copies, or zero if that does not pay.
-std::size_t bytes_to_bounce(const layout& what, const memory_facts& dst, const memory_facts& src,
-                            const call_facts& facts) {
-  const bool up = on_host(src.kind);
-  const std::size_t nbytes = what.nbytes();
-  if (up == on_host(dst.kind) || what.run_bytes >= short_run_bytes || nbytes < 64 * kib ||
+std::size_t window_for(const located_view& job, const call_facts& facts) {
+  const bool up = on_host(job.src.kind);
+  const std::size_t nbytes = job.what.nbytes();
+  if (up == on_host(job.dst.kind) || job.what.run_bytes >= short_run_bytes || nbytes < 64 * kib ||
       !facts.has_scratch) {
     return 0;
   }
-  const std::size_t range_bytes = what.bounds(up ? side::src : side::dst).nbytes;
+  const std::size_t range_bytes = job.what.bounds(up ? side::src : side::dst).nbytes;
   const bool dense = range_bytes <= (up ? 4 : 1) * nbytes;  // A download may write no gap.
-  return dense ? std::min(range_bytes, window_bytes) + 16 : 0;
+  return dense ? std::min(range_bytes, window_bytes) : 0;
 }
 
-direct_route route_directly(const layout& what, const memory_facts& dst, const memory_facts& src,
-                            kernel_use wish, const call_facts& facts) {
+device_route choose_device_route(const located_view& job, const call_facts& facts) {
+  const auto& [what, dst, src] = job;
   const bool to_peer = needs_peer_call(dst, src, facts.stream.capturing);
-  const route by_rule = facts.route_for(what.run_bytes);
-  if (what.contiguous()) {
-    return to_peer ? direct_route{peer_plan} : direct_route{describe(by_rule, facts), 1, by_rule};
-  }
+  if (what.contiguous()) return {to_peer ? by_peer_call : facts.explain_rule(what.run_bytes)};
   const boxes shape{what};
   const std::size_t calls = shape.calls();
   const auto urgency = kernel_wins(what, calls, on_host(dst.kind) || on_host(src.kind));
-  if (urgency && wish != kernel_use::never && kernel_serves(what, dst, src, facts.device) &&
+  if (urgency && facts.kernel != kernel_use::never && kernel_serves(what, dst, src, facts.device) &&
       facts.kernels.why_not(*urgency) == nullptr) {
-    const std::size_t scratch_bytes = bytes_to_bounce(what, dst, src, facts);
-    return {{.api = api::kernel,
-             .reason =
-                 scratch_bytes > 0
-                     ? "a kernel rearranges the view on the device, and one range crosses the link"
-                     : "2D copies would be too many, or too narrow"},
-            1,
-            route::none,
-            scratch_bytes};
+    const std::size_t window = window_for(job, facts);
+    const char* reason =
+        window > 0 ? "a kernel rearranges the view on the device, and one range crosses the link"
+                   : "2D copies would be too many, or too narrow";
+    return {{.api = api::kernel, .reason = reason}, 1, window};
   }
-  if (to_peer) return {peer_plan, calls};
-  if (shape.rows.extent == 1) return {describe(by_rule, facts), calls};
+  if (to_peer) return {by_peer_call, calls};
+  if (shape.rows.extent == 1) return {facts.explain_rule(what.run_bytes), calls};
   return {{.api = api::memcpy_async, .reason = "a view takes 2D or 3D copies"}, calls};
 }
 
-/// The route between staging and the device. A contiguous one is judged by its first chunk.
-direct_route route_staged(view_step& step, kernel_use wish, const call_facts& facts) {
-  layout& what = step.job.what;
-  const side staged = step.staged_side();
+void plan_windows(plan& out, located_view job, std::size_t window, const call_facts& facts) {
+  const bool up = on_host(job.src.kind);
+  const side host = up ? side::src : side::dst;
+  job.what.arrange(host);
+  // As large as fits. It is found by trying, since gaps and repeats make a range larger or smaller.
+  std::size_t part_bytes = job.what.nbytes();
+  while (partition{job.what, part_bytes}.part(0).bounds(host).nbytes > window) {
+    part_bytes = divide_up(part_bytes, 2);
+  }
+  const partition parts{job.what, part_bytes};
+  for (std::size_t i = 0; i < parts.count(); ++i) {
+    const layout part = parts.part(i);
+    out.through_scratch(host, (up ? job.src : job.dst).in, part.bounds(host), facts.device,
+                        [&](const memory_facts& image) {
+                          plan_view_kernel(out, {part, up ? job.dst : image, up ? image : job.src},
+                                           facts);
+                        });
+  }
+}
+
+/// A staged chunk may be contiguous, whatever was chosen for the whole.
+void plan_on_device(plan& out, const located_view& job, const device_route& how,
+                    const call_facts& facts) {
+  const auto& [what, dst, src] = job;
+  if (what.contiguous()) {
+    const piece range{what.dst, what.src, what.run_bytes};
+    if (needs_peer_call(dst, src, facts.stream.capturing)) {
+      out.steps.emplace_back(peer_step{range, {dst.in, src.in}, dst.device, src.device});
+    } else {
+      out.steps.emplace_back(copy_step{range, {dst.in, src.in}});
+    }
+  } else if (how.window > 0) {
+    plan_windows(out, job, how.window, facts);
+  } else if (how.summary.api == api::kernel && kernel_serves(what, dst, src, facts.device)) {
+    plan_view_kernel(out, job, facts);
+  } else {
+    out.steps.push_back(boxes_step{&out.keep(job)});
+  }
+}
+
+/// With one side replaced by a staging block.
+located_view with_block(const layout& what, const located_view& job, side staged) {
+  return {what.packed(staged, nullptr), staged == side::dst ? staging_memory : job.dst,
+          staged == side::src ? staging_memory : job.src};
+}
+
+/// Puts the axes in the order to stage them in, and chooses the route between the blocks and the
+/// device. A contiguous one is judged by its first chunk.
+device_route choose_staged_route(located_view& job, side staged, const call_facts& facts) {
+  layout& what = job.what;
   const std::size_t nbytes = what.nbytes();
   // The GPU rearranges short runs far faster than the host, which then only copies a range.
   const bool on_gpu =
       !what.contiguous() && nbytes >= mib && what.run_bytes <= 16 &&
-      what.bounds(staged).nbytes == nbytes && wish != kernel_use::never && facts.has_scratch &&
-      !facts.stream.capturing && facts.kernels.why_not(load_when::idle) == nullptr &&
-      kernel_serves(what, own_pinned_memory, staged == side::src ? step.job.dst : step.job.src,
-                    facts.device);
+      what.bounds(staged).nbytes == nbytes && facts.kernel != kernel_use::never &&
+      facts.has_scratch && !facts.stream.capturing &&
+      facts.kernels.why_not(load_when::idle) == nullptr &&
+      kernel_serves(what, staging_memory, staged == side::src ? job.dst : job.src, facts.device);
   what.arrange(on_gpu ? staged : other(staged));
-  step.chunk_bytes = facts.chunk_bytes_for(nbytes);
-  layout device_side = what.packed(staged, nullptr);
-  if (device_side.contiguous() && nbytes > step.chunk_bytes) {
-    device_side.run_bytes = partition{what, step.chunk_bytes}.part(0).nbytes();
+  const std::size_t chunk_bytes = facts.chunk_bytes_for(nbytes);
+  located_view device_side = with_block(what, job, staged);
+  if (device_side.what.contiguous() && nbytes > chunk_bytes) {
+    device_side.what.run_bytes = partition{what, chunk_bytes}.part(0).nbytes();
   }
-  direct_route found =
-      staged == side::src
-          ? route_directly(device_side, step.job.dst, own_pinned_memory, wish, facts)
-          : route_directly(device_side, own_pinned_memory, step.job.src, wish, facts);
-  found.summary.staged = true;
-  found.scratch_bytes = std::min(found.scratch_bytes, step.chunk_bytes + 16);
-  if (staged == side::dst || !what.contiguous() ||
-      nbytes > std::min(facts.inline_bytes, step.chunk_bytes)) {
-    found.contiguous = route::none;
+  return choose_device_route(device_side, facts);
+}
+
+void plan_staged(plan& out, const located_view& job, side staged, const device_route& how,
+                 const call_facts& facts) {
+  const partition parts{job.what, facts.chunk_bytes_for(job.what.nbytes())};
+  auto& chunks = out.stage(staged, job.what.nbytes());
+  chunks.reserve(parts.count());
+  for (std::size_t i = 0; i < parts.count(); ++i) {
+    const layout part = parts.part(i);
+    out.add_chunk(chunks, part.packed(other(staged), nullptr), part.nbytes(),
+                  [&] { plan_on_device(out, with_block(part, job, staged), how, facts); });
   }
-  return found;
+}
+
+/// The caller copies a short range into one block, with no pipeline.
+void plan_short_upload(plan& out, const located_view& job, const call_facts& facts) {
+  const std::size_t nbytes = job.what.run_bytes;
+  out.steps.emplace_back(load_step{slot::staging, {job.what.src, nbytes}});
+  out.steps.emplace_back(copy_step{{job.what.dst, nullptr, nbytes}, {job.dst.in, slot::staging}});
+  out.summary.staged = true;
+  out.describe(facts.explain_rule(nbytes));
 }
 
 }  // namespace
 
-bool kernel_serves(const layout& what, const memory_facts& dst, const memory_facts& src,
-                   int device) noexcept {
-  return what.axes.size() < kernels::most_axes && dst.reachable_from(device) &&
-         src.reachable_from(device);
-}
-
-view_step plan_view(located_view job, read_mode read, kernel_use wish, std::size_t most_calls,
-                    const call_facts& facts) {
+void plan_view(plan& out, located_view& job, const call_facts& facts, std::size_t most_calls,
+               const operand_names& names) {
   const bool capturing = facts.stream.capturing;
-  view_step step{std::move(job)};
-  auto& [what, dst, src, dst_name, src_name] = step.job;
-  read = read_mode_for(src, read);
-  step.chosen = choose_path(dst.kind, src.kind, read, capturing);
-  step.wait_first = step.chosen == path::upload && read == read_mode::stream;
-  refuse_partly_pinned(step.chosen, capturing, dst, src, dst_name, src_name);
+  const read_mode read = read_mode_for(job.src, facts.read);
+  staging chosen = choose_staging(job.dst.kind, job.src.kind, read, capturing);
+  bool waits = chosen == staging::in && read == read_mode::stream;
+  if (capturing) refuse_partly_pinned(chosen, job.dst, job.src, names);
+  if (chosen == staging::host_only) {
+    out.copy_on_host(job.what, job.what.nbytes());
+    return;
+  }
 
-  direct_route found{host_plan};
-  if (step.chosen == path::direct) {
-    what.arrange(side::dst);
-    found = route_directly(what, dst, src, wish, facts);
-    if (found.calls > most_calls && !capturing && (on_host(src.kind) || on_host(dst.kind))) {
+  device_route how;
+  if (chosen == staging::none) {
+    job.what.arrange(side::dst);
+    how = choose_device_route(job, facts);
+    if (how.calls > most_calls && !capturing && (on_host(job.src.kind) || on_host(job.dst.kind))) {
       // The host can pack any view. Waiting for the stream first keeps the order.
-      step.chosen = on_host(src.kind) ? path::upload : path::download;
-      step.wait_first = true;
+      chosen = on_host(job.src.kind) ? staging::in : staging::out;
+      waits = true;
     }
   }
-  if (step.chosen == path::upload || step.chosen == path::download) {
-    found = route_staged(step, wish, facts);
+  if (waits) out.steps.push_back(wait_step{});
+  if (chosen == staging::in && job.what.contiguous() &&
+      job.what.run_bytes <= std::min({facts.inline_bytes, facts.chunk_bytes, 256 * kib})) {
+    plan_short_upload(out, job, facts);
+    return;
   }
-  if (found.calls > most_calls) {
-    refuse("the layout of ", dst_name, " and ", src_name, " would take ", found.calls,
+  const side staged = chosen == staging::out ? side::dst : side::src;
+  if (chosen != staging::none) how = choose_staged_route(job, staged, facts);
+  if (how.calls > most_calls) {
+    refuse("the layout of ", names.dst, " and ", names.src, " would take ", how.calls,
            " driver calls, and the copy kernel cannot serve it here; make the views contiguous",
            capturing ? ", or pin the host view" : ", or call warm_up() earlier");
   }
-  step.single_call = found.contiguous;
-  step.scratch_bytes = found.scratch_bytes;
-  step.summary = found.summary;
-  return step;
+  out.describe(how.summary);
+  if (chosen == staging::none) {
+    plan_on_device(out, job, how, facts);
+  } else {
+    plan_staged(out, job, staged, how, facts);
+  }
+}
+
+bool keeps_view_whole(const located_view& job, const call_facts& facts) noexcept {
+  constexpr std::size_t runs_worth_a_call = 64;
+  if (facts.kernel == kernel_use::always ||
+      job.what.nbytes() / job.what.run_bytes <= runs_worth_a_call) {
+    return false;
+  }
+  // Unless the kernel takes the view, pieces at least share their driver calls.
+  const auto packed_away = [&](side staged, const memory_facts& memory) {
+    return memory.kind == memory_kind::pageable && !facts.stream.capturing &&
+           job.what.packed(staged, nullptr).contiguous();
+  };
+  return packed_away(side::src, job.src) || packed_away(side::dst, job.dst) ||
+         (facts.kernel == kernel_use::automatic &&
+          facts.kernels.why_not(load_when::needed) == nullptr);
 }
 
 }  // namespace streamcopy::detail

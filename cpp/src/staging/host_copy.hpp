@@ -1,19 +1,17 @@
 #pragma once
 
-#include "layout/layout.hpp"
+#include "layout/host_work.hpp"
 #include "staging/byte_copy.hpp"
 #include "staging/workers.hpp"
 
-#include <streamcopy/batch.hpp>
-
-#include <span>
-
 namespace streamcopy::detail {
 
-/// Starts a copy between host views, on the workers if it is large.
-[[nodiscard]] task_group start_host_copy(layout what, cache_use how);
+/// Starts filling a staging block, or for `side::dst` emptying it, on the workers if it is large.
+/// `work` must outlive the group.
+[[nodiscard]] task_group start_host_copy(const host_work& work, side staged, std::byte* block,
+                                         cache_use how);
 
-/// The same for pieces, which the group keeps.
-[[nodiscard]] task_group start_host_copy(std::vector<piece> pieces, cache_use how);
+/// Makes a copy that has no staged side. It can be interrupted.
+void copy_on_host(const host_work& work, std::size_t nbytes);
 
 }  // namespace streamcopy::detail

@@ -1,9 +1,9 @@
 #include "staging/pipeline.hpp"
 
+#include "staging/host_copy.hpp"
 #include "support/waiting.hpp"
 
 #include <algorithm>
-#include <deque>
 #include <list>
 #include <optional>
 
@@ -19,9 +19,16 @@ constexpr std::size_t most_unfinished = 24;
 // Chunks in flight, so that a block has left the workers' caches before the link writes it again.
 constexpr std::size_t download_window = 8;
 
-struct stage {
-  std::size_t chunk{};
-  staging_block block;
+struct stage : immovable {
+  stage(const staged_chunk& its_chunk, staging_block its_room) noexcept
+      : chunk{its_chunk}, room{std::move(its_room)} {}
+  ~stage() {
+    if (used_by != nullptr) used_by->attach(std::move(room.memory));
+  }
+
+  const staged_chunk& chunk;
+  staging_block room;
+  stream_call* used_by{};  // Set while the stream may still use the block.
   transfer landed;
   task_group host_side;  // Last, so that it is joined before the block goes.
 };
@@ -29,17 +36,14 @@ struct stage {
 /// Whether the stream has yet to finish the chunk that was queued before the newest.
 class backlog {
  public:
-  void add(transfer chunk) {
-    if (!chunk.captured()) recent_.push_back(std::move(chunk));
-    if (recent_.size() > depth) recent_.pop_front();
+  void add(fence chunk) {
+    before_newest_ = std::exchange(newest_, transfer_access::at(std::move(chunk)));
   }
-
-  [[nodiscard]] bool exists() const { return recent_.size() == depth && !recent_.front().done(); }
+  [[nodiscard]] bool exists() const { return !before_newest_.done(); }
 
  private:
-  static constexpr std::size_t depth = 2;
-
-  std::deque<transfer> recent_;
+  transfer newest_;
+  transfer before_newest_;
 };
 
 /// Streaming stores are the quickest for the workers, but the link reads the shared cache faster
@@ -61,24 +65,24 @@ std::size_t count_with_tasks_left(const stages& all) noexcept {
 
 }  // namespace
 
-void run_upload(guard& call, const staged_work& work, last_resort otherwise) {
-  const helpers crew{work.nbytes()};
+void run_upload(stream_call& call, std::span<const staged_chunk> chunks, std::size_t nbytes,
+                const queue_chunk& queue) {
+  const helpers crew{nbytes};
   interrupt_poll interrupt;
   stages filling;
   backlog link;
-  std::size_t bytes_left = work.nbytes();
-  for (std::size_t next = 0; next < work.chunks() || !filling.empty(); interrupt()) {
-    for (; next < work.chunks() && filling.size() < most_unfinished &&
+  std::size_t bytes_left = nbytes;
+  for (auto next = chunks.begin(); next != chunks.end() || !filling.empty(); interrupt()) {
+    for (; next != chunks.end() && filling.size() < most_unfinished &&
            count_with_tasks_left(filling) < posting_window;
          ++next) {
-      staging_block block = filling.empty()
-                                ? acquire_staging(call, work.block_bytes(next), otherwise)
-                                : try_acquire_staging(call, work.block_bytes(next));
-      if (!block) break;
-      stage& added = filling.emplace_back(stage{next, std::move(block), {}, {}});
-      bytes_left -= std::min(bytes_left, work.block_bytes(next));
-      added.host_side =
-          work.start_host_side(next, added.block.data.get(), for_upload(link, bytes_left));
+      staging_block room =
+          (filling.empty() ? acquire_staging : try_acquire_staging)(call, next->nbytes);
+      if (!room) break;
+      stage& added = filling.emplace_back(*next, std::move(room));
+      bytes_left -= std::min(bytes_left, next->nbytes);
+      added.host_side = start_host_copy(next->host_side, side::src, added.room.memory.data(),
+                                        for_upload(link, bytes_left));
       crew.rouse();
     }
     auto full =
@@ -88,41 +92,44 @@ void run_upload(guard& call, const staged_work& work, last_resort otherwise) {
       full = filling.begin();
     }
     full->host_side.join();
-    call.attach(full->block.data);
-    work.queue_device_side(full->chunk, full->block);
+    full->used_by = &call;
+    queue(full->chunk, full->room);
     filling.erase(full);
-    if (next < work.chunks() || !filling.empty()) link.add(call.end_step());
+    if (next != chunks.end() || !filling.empty()) link.add(call.record());
   }
 }
 
-void run_download(guard& call, const staged_work& work, last_resort otherwise) {
+void run_download(stream_call& call, std::span<const staged_chunk> chunks, std::size_t nbytes,
+                  const queue_chunk& queue) {
   std::optional<helpers> crew;
   interrupt_poll interrupt;
-  std::deque<stage> flying;
+  stages flying;
   stages emptying;
-  for (std::size_t next = 0; next < work.chunks() || !flying.empty(); interrupt()) {
+  for (auto next = chunks.begin(); next != chunks.end() || !flying.empty(); interrupt()) {
     emptying.remove_if([](const stage& each) { return each.host_side.finished(); });
     if (emptying.size() >= most_unfinished) emptying.pop_front();
-    for (; next < work.chunks() && flying.size() < download_window; ++next) {
-      staging_block block = try_acquire_staging(call, work.block_bytes(next));
-      if (!block && !flying.empty()) break;
-      if (!block) {
+    for (; next != chunks.end() && flying.size() < download_window; ++next) {
+      staging_block room = try_acquire_staging(call, next->nbytes);
+      if (!room && !flying.empty()) break;
+      if (!room) {
         emptying.clear();
-        block = acquire_staging(call, work.block_bytes(next), otherwise);
+        room = acquire_staging(call, next->nbytes);
       }
-      call.attach(block.data);
-      work.queue_device_side(next, block);
-      flying.push_back({next, std::move(block), call.end_step(), {}});
-      if (!crew) crew.emplace(work.nbytes());  // They wake while the first chunk flies.
+      stage& added = flying.emplace_back(*next, std::move(room));
+      added.used_by = &call;
+      queue(added.chunk, added.room);
+      added.landed = transfer_access::at(call.record());
+      if (!crew) crew.emplace(nbytes);  // They wake while the first chunk flies.
     }
     const bool behind = count_with_tasks_left(emptying) >= posting_window;
     if ((behind || (!emptying.empty() && !flying.front().landed.done())) && help_oldest(emptying))
       continue;
     flying.front().landed.wait();
-    stage& arrived = emptying.emplace_back(std::move(flying.front()));
-    flying.pop_front();
-    arrived.host_side =
-        work.start_host_side(arrived.chunk, arrived.block.data.get(), for_download(work.nbytes()));
+    emptying.splice(emptying.end(), flying, flying.begin());
+    stage& arrived = emptying.back();
+    arrived.used_by = nullptr;
+    arrived.host_side = start_host_copy(arrived.chunk.host_side, side::dst,
+                                        arrived.room.memory.data(), for_download(nbytes));
     if (crew) crew->rouse();
   }
   while (help_oldest(emptying)) continue;

@@ -1,9 +1,11 @@
 #include "staging/pool.hpp"
 
 #include "driver/devices.hpp"
+#include "memory/host_memory.hpp"
 #include "memory/slab_pool.hpp"
 #include "support/config.hpp"
 #include "support/waiting.hpp"
+#include "sync/background.hpp"
 
 #include <streamcopy/device.hpp>
 #include <streamcopy/memory.hpp>
@@ -52,10 +54,10 @@ class staging_cache final : public cache {
   staging_block take(std::size_t nbytes, int device, bool anywhere = false) {
     // The slabs exceed the budget only if it was lowered after they were pinned.
     if (total(&arena::taken_bytes) + nbytes > configured(setting::staging_budget)) return {};
-    auto block = pool_of(device).take(nbytes);
-    for (std::size_t i = 0; !block && anywhere && i < pools_.size(); ++i)
-      block = pools_[i].take(nbytes);
-    return {std::move(block)};
+    block found = pool_of(device).take(nbytes);
+    for (std::size_t i = 0; !found && anywhere && i < pools_.size(); ++i)
+      found = pools_[i].take(nbytes);
+    return {std::move(found)};
   }
 
   /// The device must be current.
@@ -87,49 +89,60 @@ class staging_cache final : public cache {
   std::once_flag enlisted_;
 };
 
-staging_cache& staging() { return immortal<staging_cache>(); }
+staging_cache& staging_pools() { return immortal<staging_cache>(); }
 
-staging_block pageable_block(std::size_t nbytes) {
-  constexpr std::align_val_t alignment{arena::alignment};
-  return {{static_cast<std::byte*>(::operator new(nbytes, alignment)),
-           [](std::byte* unused) { ::operator delete(unused, alignment); }},
-          false};
-}
+struct pageable_blocks final : block_source {
+  static constexpr std::align_val_t alignment{arena::alignment};
+
+  staging_block make(std::size_t nbytes) {
+    return {{{static_cast<std::byte*>(::operator new(nbytes, alignment)), nbytes}, *this}, false};
+  }
+  void take_back(std::span<std::byte> unused) noexcept override {
+    ::operator delete(unused.data(), alignment);
+  }
+};
 
 }  // namespace
 
-staging_block try_acquire_staging(guard& call, std::size_t nbytes) {
-  if (call.stream().capturing()) return {allocate_pinned(nbytes)};
-  const int device = call.stream().device();
-  if (auto block = staging().take(nbytes, device)) return block;
-  call.collect();  // Far cheaper than pinning.
-  if (auto block = staging().take(nbytes, device)) return block;
-  if (auto block = staging().grow(nbytes, device)) return block;
-  return staging().take(nbytes, device, true);
+staging_block try_acquire_staging(stream_call& call, std::size_t nbytes) {
+  if (call.capturing()) return {allocate_pinned_block(nbytes)};
+  const int device = call.device();
+  if (auto found = staging_pools().take(nbytes, device)) return found;
+  call.timeline()->collect();  // Far cheaper than pinning.
+  if (auto found = staging_pools().take(nbytes, device)) return found;
+  if (auto found = staging_pools().grow(nbytes, device)) return found;
+  return staging_pools().take(nbytes, device, true);
 }
 
-staging_block acquire_staging(guard& call, std::size_t nbytes, last_resort otherwise) {
-  if (auto block = try_acquire_staging(call, nbytes)) return block;
-  const transfer own_work = call.midpoint();
+staging_block acquire_staging(stream_call& call, std::size_t nbytes) {
+  if (auto found = try_acquire_staging(call, nbytes)) return found;
+  const transfer own_work = transfer_access::at(call.record());
   for (backoff waiting;; waiting.pause()) {
     const bool drained = own_work.done();
     collect_all();
-    if (auto block = staging().take(nbytes, call.stream().device(), true)) return block;
+    if (auto found = staging_pools().take(nbytes, call.device(), true)) return found;
     if (drained && waiting.waited() > std::chrono::microseconds{300}) {
       own_work.wait();  // Reports a stream that has failed.
-      return otherwise == last_resort::pinned ? staging_block{allocate_pinned(nbytes)}
-                                              : pageable_block(nbytes);
+      return immortal<pageable_blocks>().make(nbytes);
     }
   }
 }
 
-void prepare_staging(int device) {
-  if (staging().pool_of(device).slabs().capacity_bytes() > 0) return;
-  static_cast<void>(staging().grow(0, device));
+staging_block acquire_staging_at_once(stream_call& call, std::size_t nbytes) {
+  if (nbytes <= staging_slab_bytes || call.capturing()) {
+    if (auto found = try_acquire_staging(call, nbytes)) return found;
+  }
+  block pinned = try_allocate_pinned(nbytes);
+  return pinned ? staging_block{std::move(pinned)} : immortal<pageable_blocks>().make(nbytes);
 }
 
-std::size_t staging_bytes() { return staging().total(&arena::capacity_bytes); }
+void prepare_staging(int device) {
+  if (staging_pools().pool_of(device).slabs().capacity_bytes() > 0) return;
+  static_cast<void>(staging_pools().grow(0, device));
+}
 
-std::size_t staging_bytes_in_use() { return staging().total(&arena::taken_bytes); }
+std::size_t staging_bytes() { return staging_pools().total(&arena::capacity_bytes); }
+
+std::size_t staging_bytes_in_use() { return staging_pools().total(&arena::taken_bytes); }
 
 }  // namespace streamcopy::detail

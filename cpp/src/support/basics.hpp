@@ -20,6 +20,11 @@ inline std::uintptr_t address_of(const void* pointer) noexcept {
   return reinterpret_cast<std::uintptr_t>(pointer);
 }
 
+/// An address, or an offset that stands in for one, as a pointer.
+inline std::byte* at_offset(std::uintptr_t offset) noexcept {
+  return reinterpret_cast<std::byte*>(offset);
+}
+
 /// The one instance of a type. It is never destroyed: background threads, daemon threads and the
 /// driver's callbacks can all outlive static destructors.
 template <class T>

@@ -9,6 +9,18 @@ enum class memory_kind : std::uint8_t { pageable, pinned, device, managed };
 
 constexpr bool on_host(memory_kind kind) noexcept { return kind <= memory_kind::pinned; }
 
+/// Memory that exists only once a plan runs. An address in it is an offset from its start.
+enum class slot : std::uint8_t {
+  none,     ///< The caller's memory, at the address given.
+  scratch,  ///< On the device.
+  staging,  ///< The current staging block.
+  pieces,   ///< This and the next three are the current tables for the kernels.
+  layers,
+  dst_index,
+  src_index,
+  bad_index,  ///< Where a kernel reports an index that is out of range.
+};
+
 struct memory_facts {
   memory_kind kind{};
   int device{};
@@ -18,7 +30,7 @@ struct memory_facts {
   std::uintptr_t device_offset{};  ///< and what to add to get it.
   bool partly_pinned{};            ///< Counts as pageable, but the driver refuses to copy it.
   bool device_writes{};            ///< Pageable, but a device array: GPU work may be producing it.
-  bool has_seams{};                ///< It is several registrations of ours, end to end.
+  slot in{};
 
   [[nodiscard]] bool covers(std::uintptr_t address, std::size_t nbytes) const noexcept {
     return address >= begin && address < end && nbytes <= end - address;
@@ -34,6 +46,13 @@ inline constexpr memory_facts own_pinned_memory{.kind = memory_kind::pinned, .ma
 
 constexpr memory_facts own_device_memory(int device) noexcept {
   return {.kind = memory_kind::device, .device = device, .mapped = true};
+}
+
+inline constexpr memory_facts staging_memory{
+    .kind = memory_kind::pinned, .mapped = true, .in = slot::staging};
+
+constexpr memory_facts scratch_memory(int device) noexcept {
+  return {.kind = memory_kind::device, .device = device, .mapped = true, .in = slot::scratch};
 }
 
 /// Whether a copy goes from one GPU's memory to another's.

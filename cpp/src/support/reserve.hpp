@@ -4,14 +4,13 @@
 
 #include <sys/mman.h>
 
-#include <vector>
-
 namespace streamcopy::detail {
 
 /// `reserve` for a table that may be very long. malloc maps such a block afresh for each call, and
 /// faulting it in by small pages takes as long as the rest of the call.
-template <class T>
-void reserve_table(std::vector<T>& table, std::size_t count) {
+template <class Table>
+void reserve_table(Table& table, std::size_t count) {
+  using T = Table::value_type;
   constexpr std::size_t huge_page = 2 * mib;
   table.reserve(count);
   if (count * sizeof(T) < 2 * huge_page) return;

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
+#include <condition_variable>
 #include <functional>
+#include <mutex>
 
 namespace streamcopy::detail {
 
@@ -46,6 +49,32 @@ class backoff {
  private:
   clock::time_point start_{clock::now()};
   interrupt_poll interrupt_;
+};
+
+/// What a background thread sleeps on. Raising it again costs one load.
+class wake_flag {
+ public:
+  void raise() noexcept {
+    // Not relaxed: on Arm it could then pass the unlock that published the work.
+    if (raised_.load() || raised_.exchange(true)) return;
+    const std::scoped_lock lock{mutex_};
+    woken_.notify_one();
+  }
+  void lower() noexcept { raised_ = false; }
+
+  void wait() {
+    std::unique_lock lock{mutex_};
+    woken_.wait(lock, [&] { return raised_.load(); });
+  }
+  [[nodiscard]] bool wait_for(clock::duration longest) {
+    std::unique_lock lock{mutex_};
+    return woken_.wait_for(lock, longest, [&] { return raised_.load(); });
+  }
+
+ private:
+  std::atomic<bool> raised_{};
+  std::mutex mutex_;
+  std::condition_variable woken_;
 };
 
 /// Starts a thread that never ends and takes no asynchronous signal.

@@ -55,7 +55,7 @@ void bind_device_array(py::module_& module) {
   array_class::method("__len__", [](py::handle object) {
     const auto& shape = array_class::self(object).type().shape;
     if (shape.empty()) raise(PyExc_TypeError, "a 0-d DeviceArray has no len(); use size");
-    return shape.front();
+    return shape[0];
   });
   array_class::method("__bool__", [](py::handle) { return true; });  // Even with a len() of zero.
   array_class::method("__reduce__", [](py::handle object) {

@@ -12,34 +12,23 @@ template <mode How>
 py::object copy_batch(py::handle dsts, py::handle srcs, py::handle stream, py::handle read,
                       py::handle use_kernel, py::handle wait_producer) {
   const sc::batch_options options{to_read_mode(read), to_kernel_use(use_kernel)};
-  call current{stream, ordering_for(How, wait_producer)};
+  python_call current{stream, ordering_for(How, wait_producer)};
   operand_list to{current, dsts, "dsts"};
   operand_list from{current, srcs, "srcs"};
-  view_pairs pairs{to.add_to(current, use::write), from.add_to(current, use::read)};
-  // If the lengths differ, the core says so.
-  for (std::size_t i = 0; i < to.all.size() && to.all.size() == from.all.size(); ++i) {
-    require_match(to.all[i], from.all[i]);
-    if (const auto parts = written_parts(to.all[i]); !parts.empty()) {
-      pairs.dsts[i] = pairs.srcs[i] = {};
-      pairs.add_parts(to.all[i], from.all[i], parts);
-    }
-  }
-  return finish(How, current, options, [&](sc::stream_ref handle, sc::batch_options complete) {
-    return sc::copy_batch(pairs.dsts, pairs.srcs, handle, std::move(complete));
-  });
+  return finish_batch<How>(current, pair_lists(current, to, from, use::read), options);
 }
 
 py::object to_device_batch(py::handle srcs, py::handle stream, py::handle read, py::handle resource,
                            py::handle like) {
   if (wants_library(like, resource)) return to_device_batch_like(srcs, stream, read, like);
   const auto when = to_read_mode(read);
-  call current{stream, follow::producers};
+  python_call current{stream, producers::waited_for};
   operand_list from{current, srcs, "srcs"};
   const auto sources = from.add_to(current, use::read);
   const sc::allocation_options memory{to_resource(resource),
                                       sources.empty() ? std::nullopt : from.all[0].device};
   std::vector<sc::buffer> results;
-  current.run([&](const call_terms& terms) {
+  current.run([&](core_arguments& terms) {
     auto made = sc::to_device_batch(sources, terms.stream, {terms.for_copy(when), memory});
     results = std::move(made.results);
     return std::move(made.done);
@@ -52,6 +41,19 @@ py::object to_device_batch(py::handle srcs, py::handle stream, py::handle read, 
 }
 
 }  // namespace
+
+view_pairs pair_lists(python_call& current, operand_list& dsts, operand_list& srcs, use reads) {
+  view_pairs pairs{dsts.add_to(current, use::write), srcs.add_to(current, reads)};
+  // If the lengths differ, the core says so.
+  for (std::size_t i = 0; i < dsts.all.size() && dsts.all.size() == srcs.all.size(); ++i) {
+    require_match(dsts.all[i], srcs.all[i]);
+    if (const auto parts = written_parts(dsts.all[i]); !parts.empty()) {
+      pairs.dsts[i] = pairs.srcs[i] = {};
+      pairs.add_parts(dsts.all[i], srcs.all[i], parts);
+    }
+  }
+  return pairs;
+}
 
 void bind_batches(py::module_& module) {
   const std::string rest =

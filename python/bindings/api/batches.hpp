@@ -1,6 +1,7 @@
 #pragma once
 
-#include "api/call.hpp"
+#include "api/python_call.hpp"
+#include "interop/records.hpp"
 
 // What the functions for many pieces share.
 namespace bindings {
@@ -11,9 +12,9 @@ enum class mode : std::uint8_t { run, explain };
 inline constexpr const char* explain_doc =
     "Say which route the copy would take, and why. It queues nothing.";
 
-inline follow ordering_for(mode how, py::handle wait_producer = {}) {
-  const follow asked = to_ordering(wait_producer);
-  return how == mode::run ? asked : follow::nothing;
+inline producers ordering_for(mode how, py::handle wait_producer = {}) {
+  const producers asked = to_ordering(wait_producer);
+  return how == mode::run ? asked : producers::ignored;
 }
 
 inline sc::kernel_use to_kernel_use(py::handle use_kernel) {
@@ -34,11 +35,12 @@ struct operand_list {
     }
   }
 
-  operand_list(call& current, py::handle given, const char* name) : operand_list{given, name} {
+  operand_list(python_call& current, py::handle given, const char* name)
+      : operand_list{given, name} {
     for (const operand& each : all) current.offer(each);
   }
 
-  std::vector<sc::view> add_to(call& current, use how) {
+  std::vector<sc::view> add_to(python_call& current, use how) {
     std::vector<sc::view> views;
     views.reserve(all.size());
     for (auto& each : all) {
@@ -50,17 +52,31 @@ struct operand_list {
   }
 };
 
-/// Runs or explains `work(stream, options)`.
-template <class Work>
-py::object finish(mode how, call& current, sc::batch_options options, Work work) {
-  if (how == mode::run) {
+/// Adds both lists to the call, and pairs their views. Throws unless each pair matches.
+[[nodiscard]] view_pairs pair_lists(python_call& current, operand_list& dsts, operand_list& srcs,
+                                    use reads);
+
+/// Calls `explain` or `copy` with the stream and the options.
+template <mode How, class Explain, class Copy>
+py::object finish(python_call& current, const sc::batch_options& options, Explain explain,
+                  Copy copy) {
+  if constexpr (How == mode::explain) {
+    return make_plan(current.look([&](sc::stream_ref on) { return explain(on, options); }));
+  } else {
     return current.start(
-        [&](const call_terms& terms) { return work(terms.stream, terms.for_batch(options)); });
+        [&](core_arguments& terms) { return copy(terms.stream, terms.for_batch(options)); });
   }
-  sc::plan answer;
-  options.explain_only = &answer;
-  current.look([&](sc::stream_ref stream) { return work(stream, options); });
-  return make_plan(answer);
+}
+
+template <mode How>
+py::object finish_batch(python_call& current, const view_pairs& pairs,
+                        const sc::batch_options& options) {
+  return finish<How>(
+      current, options,
+      [&](auto on, auto& all) { return sc::explain_batch(pairs.dsts, pairs.srcs, on, all); },
+      [&](auto on, auto all) {
+        return sc::copy_batch(pairs.dsts, pairs.srcs, on, std::move(all));
+      });
 }
 
 /// Whether an object can be read as it is, which spares a call into Python.

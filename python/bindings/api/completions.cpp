@@ -23,9 +23,10 @@ class completions : public std::enable_shared_from_this<completions> {
   [[nodiscard]] int descriptor() const noexcept { return descriptor_; }
 
   void watch(py::handle transfer, std::uint64_t token) {
-    point_of(transfer).on_completion([weak = weak_from_this(), token](const std::exception_ptr&) {
-      if (const auto self = weak.lock()) self->add(token);
-    });
+    transfer_in(transfer).on_completion(
+        [weak = weak_from_this(), token](const std::exception_ptr&) {
+          if (const auto self = weak.lock()) self->add(token);
+        });
   }
 
   std::vector<std::uint64_t> take() {

@@ -10,9 +10,9 @@ namespace {
 
 template <mode How>
 py::object copy_pair(py::handle dst, py::handle src, py::handle stream, py::handle read,
-                     follow ordering) {
+                     producers ordering) {
   const auto when = to_read_mode(read);
-  call current{stream, ordering};
+  python_call current{stream, ordering};
   operand to{dst, {"dst"}};
   operand from{src, {"src"}};
   current.offer(to);
@@ -23,9 +23,7 @@ py::object copy_pair(py::handle dst, py::handle src, py::handle stream, py::hand
   if (const auto parts = written_parts(to); !parts.empty()) {
     view_pairs fields;
     fields.add_parts(to, from, parts);
-    return finish(How, current, {.read = when}, [&](sc::stream_ref on, sc::batch_options options) {
-      return sc::copy_batch(fields.dsts, fields.srcs, on, std::move(options));
-    });
+    return finish_batch<How>(current, fields, {.read = when});
   }
   const sc::destination target = to.view();
   const sc::view source = from.view();
@@ -33,7 +31,7 @@ py::object copy_pair(py::handle dst, py::handle src, py::handle stream, py::hand
     return make_plan(
         current.look([&](sc::stream_ref on) { return sc::explain(target, source, on, when); }));
   }
-  return current.start([&](const call_terms& terms) {
+  return current.start([&](core_arguments& terms) {
     return sc::copy(target, source, terms.stream, terms.for_copy(when));
   });
 }
@@ -44,21 +42,21 @@ py::object copy(py::handle dst, py::handle src, py::handle stream, py::handle re
 }
 
 py::object explain(py::handle dst, py::handle src, py::handle stream, py::handle read) {
-  return copy_pair<mode::explain>(dst, src, stream, read, follow::nothing);
+  return copy_pair<mode::explain>(dst, src, stream, read, producers::ignored);
 }
 
 py::object to_device(py::handle src, py::handle stream, py::handle read, py::handle resource,
                      py::handle like) {
   if (wants_library(like, resource)) return to_device_like(src, stream, read, like);
   const auto when = to_read_mode(read);
-  call current{stream, follow::producers};
+  python_call current{stream, producers::waited_for};
   operand from{src, {"src"}};
   current.offer(from);
   current.add(from, use::read);
   const sc::view source = from.view();
   const sc::allocation_options memory{to_resource(resource), from.device};
   sc::buffer result;
-  current.run([&](const call_terms& terms) {
+  current.run([&](core_arguments& terms) {
     auto made = sc::to_device(source, terms.stream, {terms.for_copy(when), memory});
     result = std::move(made.result);
     return std::move(made.done);
@@ -77,11 +75,12 @@ py::object memcpy_async(py::handle dst, py::handle src, py::handle nbytes, py::h
 
 py::object keep_alive(py::handle stream, const py::args& objects) {
   ensure_started();
-  call current{stream, follow::nothing};
+  python_call current{stream, producers::ignored};
   for (const py::handle each : objects) current.offer(each);
   for (const py::handle each : objects) current.keep(each);
-  return current.start(
-      [](const call_terms& terms) { return sc::keep_alive(terms.stream, terms.held, terms.kept); });
+  return current.start([](core_arguments& terms) {
+    return sc::keep_alive(terms.stream, std::move(terms.held), terms.kept);
+  });
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 namespace bindings {
 namespace {
 
-void refuse_capture(call& current, std::optional<int> device, const char* what) {
+void refuse_capture(python_call& current, std::optional<int> device, const char* what) {
   if (!current.look([&](sc::stream_ref on) { return sc::is_capturing(on, device); })) return;
   raise(PyExc_ValueError, what, ", which cannot be captured in a graph; copy into a pinned_empty ",
         "array instead");
@@ -17,7 +17,7 @@ void refuse_capture(call& current, std::optional<int> device, const char* what) 
 /// Fills the new pageable memory of `allocate(source)`, which gives an object and its address.
 template <class Allocate>
 py::object download(py::handle src, py::handle stream, bool keeps_layout, Allocate allocate) {
-  call current{stream, follow::producers};
+  python_call current{stream, producers::waited_for};
   current.stay_outside_captures();
   operand from{src, {"src"}};
   current.offer(from);
@@ -27,7 +27,7 @@ py::object download(py::handle src, py::handle stream, bool keeps_layout, Alloca
   const sc::view bytes = source.bytes(keeps_layout);
   const std::pair<py::object, void*> result = allocate(source);
   current.keep(result.first);
-  const auto done = current.run([&](const call_terms& terms) {
+  const auto done = current.run([&](core_arguments& terms) {
     return sc::copy({result.second, bytes.nbytes()}, bytes, terms.stream,
                     terms.for_copy(sc::read_mode::automatic));
   });
@@ -66,7 +66,7 @@ py::object to_bytes(py::handle src, py::handle stream) {
 
 /// Pinning takes longer than the copy, and a copy on the device far less than either. It must
 /// leave most of the free memory to the program.
-bool fits_a_snapshot(call& current, std::span<const operand> all, std::size_t least_bytes,
+bool fits_a_snapshot(python_call& current, std::span<const operand> all, std::size_t least_bytes,
                      std::size_t nbytes) {
   return nbytes >= least_bytes && current.look([&](sc::stream_ref on) {
     const int device = sc::device_of(on);
@@ -80,7 +80,7 @@ bool fits_a_snapshot(call& current, std::span<const operand> all, std::size_t le
 py::object start_download(py::handle srcs, py::handle stream, py::handle like,
                           py::handle least_snapshot_bytes) {
   maker_set makers{like, true};
-  call current{stream, follow::producers};
+  python_call current{stream, producers::waited_for};
   operand_list from{current, srcs, "srcs"};
   std::vector<source_array> sources;
   std::vector<sc::view> views(from.all.size());  // Empty for a source on the host.
@@ -132,7 +132,7 @@ py::object start_download(py::handle srcs, py::handle stream, py::handle like,
   }
 
   std::vector<sc::buffer> copies;
-  const py::object transfer = current.start([&](const call_terms& terms) {
+  const py::object transfer = current.start([&](core_arguments& terms) {
     if (nbytes == 0) return sc::transfer{};
     if (!snapshot) return sc::copy_batch(dsts, views, terms.stream, terms.for_batch({}));
     auto made =
@@ -140,7 +140,7 @@ py::object start_download(py::handle srcs, py::handle stream, py::handle like,
     copies = std::move(made.results);
     return std::move(made.done);
   });
-  if (nbytes > 0) current.lead_those_it_followed();
+  if (nbytes > 0) current.make_producers_wait();
   py::list later;
   for (std::size_t i = 0; i < copies.size(); ++i) {
     if (copies[i].size() == 0) continue;

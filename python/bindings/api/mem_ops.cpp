@@ -1,5 +1,5 @@
-#include "api/call.hpp"
 #include "api/module.hpp"
+#include "api/python_call.hpp"
 #include "runtime/fast_calls.hpp"
 
 #include <algorithm>
@@ -30,9 +30,9 @@ py::handle field(py::handle op, Py_ssize_t position) {
 }
 
 /// Turns operations into the core's, adding their targets to a call.
-class reader {
+class operation_reader {
  public:
-  explicit reader(call& current) : call_{current} {}
+  explicit operation_reader(python_call& current) : call_{current} {}
 
   sc::mem_op read(py::handle op, label name) {
     const auto kind = kind_of(op);
@@ -111,7 +111,7 @@ class reader {
     return target_.wide ? static_cast<std::uint64_t>(number) : static_cast<std::uint32_t>(number);
   }
 
-  call& call_;
+  python_call& call_;
   sc::word target_{nullptr, false};
   bool signed_{};
   py::handle last_;
@@ -121,20 +121,21 @@ class reader {
 py::object batch_mem_op(py::handle ops, py::handle stream) {
   if (kind_of(ops)) raise(PyExc_TypeError, "ops is one operation; put it in a list");
   const py::tuple given = items_of(ops, "ops");
-  call current{stream, follow::nothing};
+  python_call current{stream, producers::ignored};
   if (omitted(stream)) {
     for (const py::handle each : given) {
       if (kind_of(each).value_or(op_kind::flush) < op_kind::barrier) current.offer(field(each, 0));
     }
   }
-  reader operations{current};
+  operation_reader operations{current};
   std::vector<sc::mem_op> parsed;
   parsed.reserve(given.size());
   for (const py::handle each : given) {
     parsed.push_back(operations.read(each, {"ops", std::ssize(parsed)}));
   }
-  return current.start(
-      [&](const call_terms& terms) { return sc::batch_mem_op(parsed, terms.stream, terms.held); });
+  return current.start([&](core_arguments& terms) {
+    return sc::batch_mem_op(parsed, terms.stream, std::move(terms.held));
+  });
 }
 
 }  // namespace

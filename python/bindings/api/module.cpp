@@ -15,6 +15,7 @@ PYBIND11_MODULE(_core, module) {
   bind_downloads(module);
   bind_pointers(module);
   bind_rows(module);
+  bind_prepared(module);
   bind_mem_ops(module);
   bind_registrations(module);
   bind_rmm(module);

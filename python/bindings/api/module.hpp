@@ -13,6 +13,7 @@ void bind_uploads(py::module_& module);
 void bind_downloads(py::module_& module);
 void bind_pointers(py::module_& module);
 void bind_rows(py::module_& module);
+void bind_prepared(py::module_& module);
 void bind_mem_ops(py::module_& module);
 void bind_registrations(py::module_& module);
 void bind_rmm(py::module_& module);

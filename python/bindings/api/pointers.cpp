@@ -11,12 +11,12 @@ py::array to_column(py::handle given, const char* name) {
     const bool aligned = reinterpret_cast<std::uintptr_t>(array.data()) % 8 == 0;
     if (array.itemsize() == 8 && array.strides(0) == 8 && aligned) return array;
   }
-  return invoke(imported("streamcopy._operands", "to_column"), given, py::str{name});
+  return invoke(imported("streamcopy._interop.operands", "to_column"), given, py::str{name});
 }
 
 py::tuple to_kept(py::handle keep) {
   if (PyTuple_Check(keep.ptr()) || PyList_Check(keep.ptr())) return items_of(keep, "keep");
-  return invoke(imported("streamcopy._operands", "to_kept"), keep);
+  return invoke(imported("streamcopy._interop.operands", "to_kept"), keep);
 }
 
 /// A column of the table for `copy_pointers`. One value stands for all of them.
@@ -57,7 +57,7 @@ template <mode How>
 py::object copy_pointers(py::handle dst_ptrs, py::handle src_ptrs, py::handle sizes,
                          py::handle stream, py::handle keep, py::handle use_kernel) {
   const sc::batch_options options{.kernel = to_kernel_use(use_kernel)};
-  call current{stream, follow::nothing};
+  python_call current{stream, producers::ignored};
   const column dsts{dst_ptrs, "dst_ptrs"};
   const column srcs{src_ptrs, "src_ptrs"};
   const column nbytes{sizes, "sizes"};
@@ -82,9 +82,9 @@ py::object copy_pointers(py::handle dst_ptrs, py::handle src_ptrs, py::handle si
   const py::tuple kept = omitted(keep) ? py::tuple{} : to_kept(keep);
   for (const py::handle each : kept) current.offer(each);
   for (const py::handle each : kept) current.keep(each);
-  return finish(How, current, options, [&](sc::stream_ref handle, sc::batch_options complete) {
-    return sc::copy_pointers(pieces, handle, std::move(complete));
-  });
+  return finish<How>(
+      current, options, [&](auto on, auto& all) { return sc::explain_pointers(pieces, on, all); },
+      [&](auto on, auto all) { return sc::copy_pointers(pieces, on, std::move(all)); });
 }
 
 }  // namespace

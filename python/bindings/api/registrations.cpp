@@ -1,5 +1,5 @@
-#include "api/call.hpp"
 #include "api/module.hpp"
+#include "api/python_call.hpp"
 #include "runtime/fast_calls.hpp"
 #include "runtime/native_type.hpp"
 
@@ -26,7 +26,7 @@ py::object register_buffer(py::handle buffer) {
     first += std::min<std::ptrdiff_t>(reach, 0);
     nbytes += static_cast<std::size_t>(std::abs(reach));
   }
-  bundle held;
+  held_objects held;
   held.add(buffer);
   if (given.lease) held.add(given.lease);
   try {
@@ -34,7 +34,7 @@ py::object register_buffer(py::handle buffer) {
     auto pinned = without_gil([&] { return sc::registration{first, nbytes, std::move(kept)}; });
     return registration_type::make(registration_object{std::move(pinned), nbytes});
   } catch (const std::exception&) {
-    release_now();
+    let_go_of_queued_objects();
     throw;
   }
 }
@@ -53,7 +53,7 @@ void close_registration(py::handle object) {
     throw;
   }
   self.closing = false;
-  release_now();  // Its own export, and those of the copies that it waited for.
+  let_go_of_queued_objects();  // Its own export, and those of the copies that it waited for.
 }
 
 }  // namespace

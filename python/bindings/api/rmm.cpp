@@ -1,5 +1,5 @@
-#include "api/call.hpp"
 #include "api/module.hpp"
+#include "api/python_call.hpp"
 #include "runtime/fast_calls.hpp"
 
 // What `streamcopy.rmm` is built on.
@@ -40,7 +40,7 @@ py::object to_rmm_buffer(py::handle buffer_class, py::handle src, py::handle str
   static const py::handle keywords = py::make_tuple(interned("size"), interned("stream")).release();
   static const py::handle ptr = interned("ptr");
   const std::size_t nbytes = checked_size(src, "b", false);
-  call current{stream, follow::producers};
+  python_call current{stream, producers::waited_for};
   operand from{src, {"b"}};
   current.add(from, use::read);
   const py::int_ size{nbytes};
@@ -49,7 +49,7 @@ py::object to_rmm_buffer(py::handle buffer_class, py::handle src, py::handle str
       [&] { return PyObject_Vectorcall(buffer_class.ptr(), values.data(), 0, keywords.ptr()); }));
   auto* data = reinterpret_cast<void*>(to_unsigned(py::getattr(buffer, ptr), {"ptr"}));
   const sc::view source = from.view();
-  const sc::transfer done = current.run([&](const call_terms& terms) {
+  const sc::transfer done = current.run([&](core_arguments& terms) {
     sc::transfer queued =
         sc::copy({data, nbytes}, source, terms.stream, terms.for_copy(sc::read_mode::automatic));
     if (terms.stream.is_default()) std::exchange(queued, {}).wait();
@@ -65,7 +65,7 @@ py::object copy_prefix(py::handle dst, py::handle src, py::handle nbytes, py::ha
                        py::handle keep, py::handle wait) {
   const std::size_t count = to_unsigned(nbytes, {"count"});
   const bool waits = wait && to_bool(wait, {"wait"});
-  call current{stream, follow::producers};
+  python_call current{stream, producers::waited_for};
   std::array<std::optional<operand>, 2> operands;
   const auto side = [&](py::handle given, const char* name, use how) {
     if (PyLong_Check(given.ptr())) {
@@ -83,7 +83,7 @@ py::object copy_prefix(py::handle dst, py::handle src, py::handle nbytes, py::ha
   const sc::destination to = side(dst, "dst", use::write);
   const sc::view from = side(src, "src", use::read);
   if (!omitted(keep)) current.keep(keep);
-  return current.start([&](const call_terms& terms) {
+  return current.start([&](core_arguments& terms) {
     sc::transfer queued =
         sc::copy(to, from, terms.stream, terms.for_copy(sc::read_mode::automatic));
     if (waits) std::exchange(queued, {}).wait();

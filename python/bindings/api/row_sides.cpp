@@ -7,7 +7,7 @@ namespace {
 
 py::object to_index(py::handle given, const char* name) {
   if (device_array::from(given) != nullptr || is_native_integer_vector(given)) return share(given);
-  return invoke(imported("streamcopy._operands", "to_index"), given, py::str{name});
+  return invoke(imported("streamcopy._interop.operands", "to_index"), given, py::str{name});
 }
 
 /// A list of numbers, or of lists, is for NumPy to convert.
@@ -27,9 +27,53 @@ bool is_plain_bytes(const array_type& type) {
 
 }  // namespace
 
+index_argument::index_argument(py::handle given, const char* name) {
+  if (omitted(given) || read_short_list(given)) return;
+  object_ = to_index(given, name);
+  operand_.emplace(object_, label{name});
+}
+
+/// NumPy takes longer to convert one than the rest of a small call does.
+bool index_argument::read_short_list(py::handle given) {
+  if (!PyList_CheckExact(given.ptr()) || PyList_GET_SIZE(given.ptr()) > 64) return false;
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(given.ptr()); ++i) {
+    PyObject* item = PyList_GET_ITEM(given.ptr(), i);
+    int overflow = 0;
+    if (PyLong_CheckExact(item)) listed_.push_back(PyLong_AsLongLongAndOverflow(item, &overflow));
+    if (!PyLong_CheckExact(item) || overflow != 0) return false;
+  }
+  for_core = {listed_.data(), listed_.size()};
+  return true;
+}
+
+void index_argument::offer_to(python_call& current) const {
+  if (operand_) current.offer(*operand_);
+}
+
+void index_argument::add_to(python_call& current) {
+  if (!operand_) return;
+  operand& index = *operand_;
+  current.add(index, use::read);
+  const auto& [shape, dtype] = index.type;
+  if ((dtype.kind() != 'i' && dtype.kind() != 'u') || dtype.byteorder() == '>') {
+    raise(PyExc_TypeError, index.name, " is ", shown(dtype), "; pass integers");
+  }
+  if (shape.size() != 1) {
+    raise(PyExc_ValueError, index.name, " has shape ", shown(to_tuple(shape)), "; pass one axis");
+  }
+  index.was_read = !index.on_device;
+  for_core = {index.data,
+              static_cast<std::size_t>(shape[0]),
+              index.strides.empty() ? dtype.itemsize() : index.strides[0],
+              static_cast<std::uint8_t>(dtype.itemsize()),
+              dtype.kind() == 'i',
+              index.on_device,
+              index.buffer()};
+}
+
 row_side::row_side(py::handle array, const char* name, py::handle index, const char* index_name,
                    bool takes_lists)
-    : name_{name}, stacked_{takes_lists && is_list_of_arrays(array)} {
+    : name_{name}, stacked_{takes_lists && is_list_of_arrays(array)}, index_{index, index_name} {
   if (stacked_) {
     objects_ = items_of(array, name);
     layers_.reserve(objects_.size());
@@ -40,17 +84,14 @@ row_side::row_side(py::handle array, const char* name, py::handle index, const c
   } else {
     layers_.emplace_back(array, label{name});
   }
-  if (omitted(index)) return;
-  index_object_ = to_index(index, index_name);
-  index_.emplace(index_object_, label{index_name});
 }
 
-void row_side::offer_to(call& current) const {
+void row_side::offer_to(python_call& current) const {
   for (const operand& each : layers_) current.offer(each);
-  if (index_) current.offer(*index_);
+  index_.offer_to(current);
 }
 
-void row_side::add_to(call& current, use how) {
+void row_side::add_to(python_call& current, use how) {
   const array_type& common = first().type;
   for (operand& each : layers_) {
     current.add(each, how);
@@ -60,31 +101,10 @@ void row_side::add_to(call& current, use how) {
           first().name, " has ", shown(to_tuple(common.shape)),
           "; copy layers of different shapes in separate calls");
   }
-  shape_ = common.shape;
-  if (stacked_) shape_.insert(shape_.begin(), std::ssize(layers_));
+  if (stacked_) shape_.push_back(std::ssize(layers_));
+  shape_.append(common.shape.begin(), common.shape.end());
   if (shape_.empty()) raise(PyExc_ValueError, name_, " is 0-d, so it has no rows");
-  if (index_) add_index(current);
-}
-
-void row_side::add_index(call& current) {
-  if (!index_) return;
-  operand& index = *index_;
-  current.add(index, use::read);
-  const auto& [shape, dtype] = index.type;
-  if ((dtype.kind() != 'i' && dtype.kind() != 'u') || dtype.byteorder() == '>') {
-    raise(PyExc_TypeError, index.name, " is ", shown(dtype), "; pass integers");
-  }
-  if (shape.size() != 1) {
-    raise(PyExc_ValueError, index.name, " has shape ", shown(to_tuple(shape)), "; pass one axis");
-  }
-  index.was_read = !index.on_device;
-  core_index_ = {index.data,
-                 static_cast<std::size_t>(shape[0]),
-                 index.strides.empty() ? dtype.itemsize() : index.strides[0],
-                 static_cast<std::uint8_t>(dtype.itemsize()),
-                 dtype.kind() == 'i',
-                 index.on_device,
-                 index.buffer()};
+  index_.add_to(current);
 }
 
 std::size_t row_side::to_axis(py::handle given, const row_side& src) const {
@@ -120,7 +140,7 @@ sc::rows row_side::rows() {
           static_cast<std::size_t>(shape_[0]),
           array.strides.empty() ? static_cast<std::ptrdiff_t>(type_after(0).nbytes())
                                 : array.strides[0],
-          core_index_,
+          index_.for_core,
           array.on_device,
           array.buffer(),
           &array.was_read};
@@ -141,7 +161,17 @@ sc::layered_rows row_side::layers() {
     made.within = each.buffer();
     made.was_read = &each.was_read;
   }
-  return {views_, stacked_, core_index_};
+  return {views_, stacked_, index_.for_core};
+}
+
+std::vector<sc::row_part> row_side::parts_of_row(std::size_t row_bytes) const {
+  const auto of_one = written_parts(first());
+  const auto record_bytes = static_cast<std::size_t>(first().type.dtype.itemsize());
+  std::vector<sc::row_part> all;
+  for (std::size_t at = 0; !of_one.empty() && at < row_bytes; at += record_bytes) {
+    for (const auto& [offset, nbytes] : of_one) all.push_back({at + offset, nbytes});
+  }
+  return all;
 }
 
 array_type row_side::type_after(std::size_t axis) const {

@@ -25,47 +25,29 @@ sc::element_type to_element_type(const py::dtype& dtype, label name) {
         ", which add_rows cannot add; use float16, bfloat16, float32, float64, int32 or int64");
 }
 
-/// The bytes of a row that a write may touch. Empty if that is all of them.
-std::vector<sc::row_part> parts_of_row(const operand& array, std::size_t row_bytes) {
-  const auto of_one = written_parts(array);
-  const auto record_bytes = static_cast<std::size_t>(array.type.dtype.itemsize());
-  std::vector<sc::row_part> all;
-  for (std::size_t at = 0; !of_one.empty() && at < row_bytes; at += record_bytes) {
-    for (const auto& [offset, nbytes] : of_one) all.push_back({at + offset, nbytes});
-  }
-  return all;
-}
-
 template <mode How>
 py::object copy_rows(py::handle dst, py::handle src, py::handle stream, py::handle dst_index,
                      py::handle src_index, py::handle given_axis, py::handle use_kernel,
                      py::handle wait_producer) {
-  sc::batch_options options{.kernel = to_kernel_use(use_kernel)};
-  call current{stream, ordering_for(How, wait_producer)};
+  const sc::kernel_use kernel = to_kernel_use(use_kernel);
+  python_call current{stream, ordering_for(How, wait_producer)};
   row_side to{dst, "dst", dst_index, "dst_index", true};
   row_side from{src, "src", src_index, "src_index", true};
   to.offer_to(current);
   from.offer_to(current);
   to.add_to(current, use::write);
   from.add_to(current, use::read);
-  const std::size_t axis = to.to_axis(given_axis, from);
-  const std::size_t row_bytes = to.match(from, axis);
-  if (axis == 0 && to.has_plain_rows() && from.has_plain_rows()) {
-    const auto parts = parts_of_row(to.first(), row_bytes);
-    options.parts = parts;
-    return finish(How, current, options,
-                  [targets = to.rows(), sources = from.rows(), row_bytes](auto on, auto complete) {
-                    return sc::copy_rows(targets, sources, row_bytes, on, std::move(complete));
-                  });
-  }
-  const auto parts = written_parts(to.first());
-  options.parts = parts;
-  // A list of rows is read during the call, as one of numbers is.
-  if (axis == 0 && from.stacked()) options.read = sc::read_mode::now;
-  return finish(How, current, options,
-                [targets = to.layers(), sources = from.layers(), axis](auto on, auto complete) {
-                  return sc::copy_rows(targets, sources, axis, on, std::move(complete));
-                });
+  return with_core_rows(
+      to, from, given_axis,
+      [&](const auto& targets, const auto& sources, std::size_t extent, sc::read_mode read,
+          std::span<const sc::row_part> parts) {
+        return finish<How>(
+            current, {.read = read, .kernel = kernel, .parts = parts},
+            [&](auto on, auto& all) { return sc::explain_rows(targets, sources, extent, on, all); },
+            [&](auto on, auto all) {
+              return sc::copy_rows(targets, sources, extent, on, std::move(all));
+            });
+      });
 }
 
 template <mode How>
@@ -74,7 +56,7 @@ py::object add_rows(py::handle dst, py::handle src, py::handle stream, py::handl
   if (!dst_index)
     raise(PyExc_TypeError, "dst_index is missing; pass the row that each is added to");
   const bool fixed_order = deterministic && to_bool(deterministic, {"deterministic"});
-  call current{stream, ordering_for(How, wait_producer)};
+  python_call current{stream, ordering_for(How, wait_producer)};
   row_side to{dst, "dst", dst_index, "dst_index", false};
   row_side from{src, "src", src_index, "src_index", false};
   to.offer_to(current);
@@ -92,9 +74,9 @@ py::object add_rows(py::handle dst, py::handle src, py::handle stream, py::handl
       return sc::explain_add(targets, sources, format, on, {fixed_order});
     }));
   }
-  return current.start([&](const call_terms& terms) {
+  return current.start([&](core_arguments& terms) {
     return sc::add_rows(targets, sources, format, terms.stream,
-                        {fixed_order, terms.held, terms.after, terms.wait_producer});
+                        {fixed_order, std::move(terms.held), terms.after, terms.wait_producer});
   });
 }
 

@@ -1,6 +1,6 @@
 #include "api/module.hpp"
 #include "interop/streams.hpp"
-#include "runtime/dropping.hpp"
+#include "runtime/release.hpp"
 #include "runtime/startup.hpp"
 
 #include <pybind11/stl.h>

@@ -10,8 +10,8 @@ namespace bindings {
 namespace {
 
 struct transfer_object {
-  sc::transfer point;
-  bundle held;
+  sc::transfer work;
+  held_objects held;
 };
 
 using transfer_type = native_type<transfer_object>;
@@ -30,30 +30,30 @@ std::chrono::nanoseconds to_timeout(py::handle timeout) {
 
 bool done(py::handle object) {
   const auto& self = transfer_type::self(object);
-  if (!without_gil([&] { return self.point.done(); })) return false;
-  self.held.clear();
+  if (!without_gil([&] { return self.work.done(); })) return false;
+  self.held.let_go();
   return true;
 }
 
 void wait(py::handle object, py::handle timeout) {
   const auto& self = transfer_type::self(object);
   const auto limit = to_timeout(timeout);
-  if (!without_gil([&] { return self.point.wait_for(limit); })) {
+  if (!without_gil([&] { return self.work.wait_for(limit); })) {
     raise(PyExc_TimeoutError, "the stream has not passed the transfer after ", shown(timeout),
           " s; its operands are still held, and you can wait again");
   }
-  self.held.clear();
+  self.held.let_go();
 }
 
 }  // namespace
 
-py::object make_transfer(sc::transfer point, bundle held) {
-  return transfer_type::make(transfer_object{std::move(point), std::move(held)});
+py::object make_transfer(sc::transfer work, held_objects held) {
+  return transfer_type::make(transfer_object{std::move(work), std::move(held)});
 }
 
-const sc::transfer& point_of(py::handle transfer) { return transfer_type::self(transfer).point; }
+const sc::transfer& transfer_in(py::handle transfer) { return transfer_type::self(transfer).work; }
 
-py::object make_plan(const sc::plan& summary) {
+py::object make_plan(const sc::explanation& summary) {
   constexpr std::array apis{"none", "memcpy_async", "memcpy_batch_async", "kernel"};
   return invoke(imported("streamcopy._types", "Plan"),
                 py::str{apis.at(static_cast<std::size_t>(summary.api))},
@@ -79,7 +79,7 @@ void bind_transfers(py::module_& module) {
     return invoke(imported("streamcopy._asyncio", "completion"), object).attr("__await__")();
   });
   transfer_type::property(
-      "captured", [](const transfer_object& self) { return self.point.captured(); },
+      "captured", [](const transfer_object& self) { return self.work.captured(); },
       "Whether the work went into a graph. It then has no completion.");
 }
 

@@ -13,7 +13,7 @@ namespace {
 /// The results of one call. Expect each source, then add each, then fill.
 class new_arrays {
  public:
-  new_arrays(call& current, maker_set& makers, int device)
+  new_arrays(python_call& current, maker_set& makers, int device)
       : current_{current}, makers_{makers}, device_{device} {
     if (!single_device()) {
       on_device_ = without_gil([&] { return std::make_unique<sc::use_device>(device); });
@@ -42,7 +42,7 @@ class new_arrays {
     std::vector<sc::view> dsts(entries_.size());
     allocate_theirs(results, dsts);
     std::vector<sc::buffer> ours(entries_.size());
-    current_.run([&](const call_terms& terms) {
+    current_.run([&](core_arguments& terms) {
       for (std::size_t i = 0; i < entries_.size(); ++i) {
         if (entries_[i].source == nullptr || results[i]) continue;
         dsts[i] = ours[i] = sc::buffer{srcs_[i].nbytes(), terms.stream};
@@ -52,7 +52,7 @@ class new_arrays {
       }
       return sc::copy_batch(dsts, srcs_, terms.stream, terms.for_batch({.read = read}));
     });
-    if (any_elsewhere_) current_.lead_those_it_followed();
+    if (any_elsewhere_) current_.make_producers_wait();
     for (std::size_t i = 0; i < entries_.size(); ++i) {
       const auto [source, its] = entries_[i];
       if (source == nullptr || results[i]) continue;
@@ -68,7 +68,7 @@ class new_arrays {
   };
 
   /// A library's new memory is free only in the order of its current stream.
-  void follow_home(sc::stream_ref home) {
+  void wait_for_home(sc::stream_ref home) {
     if (home == current_.stream().handle) return;
     any_elsewhere_ = true;
     const bool home_captures = without_gil([&] { return sc::is_capturing(home); });
@@ -83,7 +83,7 @@ class new_arrays {
 
   void allocate_theirs(std::vector<py::object>& results, std::vector<sc::view>& dsts) {
     if (libraries_.empty()) return;
-    for (const maker* each : libraries_) follow_home(each->home().handle);
+    for (const maker* each : libraries_) wait_for_home(each->home().handle);
     // Otherwise the library's own stream order keeps a dropped result, and can reuse it at once.
     const bool holds = any_elsewhere_ || current_.capturing();
     const sc::relaxed_capture relaxed;
@@ -98,7 +98,7 @@ class new_arrays {
     }
   }
 
-  call& current_;
+  python_call& current_;
   maker_set& makers_;
   int device_;
   std::unique_ptr<sc::use_device> on_device_;
@@ -122,7 +122,7 @@ py::list upload(std::span<operand> all, py::handle stream, py::handle read, py::
                 bool passes) {
   const auto when = to_read_mode(read);
   maker_set makers{like, false};
-  call current{stream, follow::producers};
+  python_call current{stream, producers::waited_for};
   const auto stays = [&](const operand& each) {
     return passes && each.is_on_a_gpu() && makers.accepts(py::type::handle_of(each.object));
   };
@@ -157,25 +157,25 @@ py::object upload_leaves(py::handle srcs, py::handle stream, py::handle read, py
 }
 
 /// Arrays in one device allocation of ours, on their way to a consumer.
-struct parcel {
+struct staged_batch {
   std::vector<source_array> arrays;
   std::vector<sc::buffer> parts;
   sc::transfer arrived;
   int device{};
 
-  parcel() = default;
-  parcel(parcel&&) noexcept = default;
-  ~parcel() {
+  staged_batch() = default;
+  staged_batch(staged_batch&&) noexcept = default;
+  ~staged_batch() {
     for (sc::buffer& each : parts) drop(std::move(each));
   }
 };
 
-using parcel_type = native_type<parcel>;
+using staged_batch_type = native_type<staged_batch>;
 
 py::object send(py::handle srcs, py::handle stream) {
-  call current{stream, follow::producers};
+  python_call current{stream, producers::waited_for};
   operand_list from{srcs, "srcs"};
-  parcel sent;
+  staged_batch sent;
   std::vector<sc::view> views;
   for (operand& each : from.all) {
     current.add(each, use::read);
@@ -184,7 +184,7 @@ py::object send(py::handle srcs, py::handle stream) {
   const auto was_read = [](const sc::view& each) {
     return each.nbytes() == 0 || (each.was_read != nullptr && *each.was_read);
   };
-  sent.arrived = current.run([&](const call_terms& terms) {
+  sent.arrived = current.run([&](core_arguments& terms) {
     auto made =
         sc::to_device_batch(views, terms.stream, {terms.for_copy(sc::read_mode::automatic)});
     sent.parts = std::move(made.results);
@@ -202,13 +202,13 @@ py::object send(py::handle srcs, py::handle stream) {
     }
     each.memory = std::move(moved);
   }
-  return py::make_tuple(parcel_type::make(std::move(sent)), reading);
+  return py::make_tuple(staged_batch_type::make(std::move(sent)), reading);
 }
 
 py::object deliver(py::handle given, py::handle like, py::handle spare_stream) {
-  const parcel& sent = parcel_type::self(given);
+  const staged_batch& sent = staged_batch_type::self(given);
   maker_set makers{like, false};
-  call current{{}, follow::producers};
+  python_call current{{}, producers::waited_for};
   new_arrays made{current, makers, sent.device};
   for (const source_array& each : sent.arrays) made.expect(each.kind);
   current.offer(to_stream(spare_stream));
@@ -234,13 +234,14 @@ py::object to_device_batch_like(py::handle srcs, py::handle stream, py::handle r
 }
 
 void bind_uploads(py::module_& module) {
-  parcel_type::create(module, "streamcopy._core.Parcel", "A batch that has been uploaded ahead.");
+  staged_batch_type::create(module, "streamcopy._core.StagedBatch",
+                            "A batch that has been uploaded ahead.");
   define<upload_leaves>(module, "upload_leaves(srcs, stream, read, like)",
                         "`to_device_batch` that leaves arrays on a GPU as they are.");
   define<send>(module, "send(srcs, stream)",
-               "Upload into a Parcel. The Transfer ends once the sources have been read.");
-  define<deliver>(module, "deliver(parcel, like, spare_stream)",
-                  "Copy a Parcel into separate arrays, on their library's current stream.");
+               "Upload into a StagedBatch. The Transfer ends once the sources have been read.");
+  define<deliver>(module, "deliver(staged_batch, like, spare_stream)",
+                  "Copy a StagedBatch into separate arrays, on their library's current stream.");
 }
 
 }  // namespace bindings

@@ -1,7 +1,7 @@
 #include "interop/device_array.hpp"
 
-#include "runtime/dropping.hpp"
 #include "runtime/native_type.hpp"
+#include "runtime/release.hpp"
 
 namespace bindings {
 
@@ -19,50 +19,62 @@ device_array* device_array::from(py::handle object) noexcept {
 }
 
 std::optional<python_stream> device_array::home() const {
-  if (!home_.keeper || !still_open(home_.keeper, home_.handle)) return {};
+  if (!home_.owner || !still_open(home_.owner, home_.handle)) return {};
   return home_;
 }
 
-keeper_ptr device_array::keeper_for(const python_stream& stream) {
-  const bool at_home = stream.handle == home_.handle && home_.keeper;
-  if (at_home && home_keeper_) return home_keeper_;
-  if (auto known = library_keeper(stream.handle, device())) return *std::move(known);
-  if (!at_home) return stream.keeper ? std::make_shared<object_keeper>(stream) : nullptr;
-  auto made = std::make_shared<object_keeper>(home_);
-  if (!home_keeper_) home_keeper_ = std::move(made);  // Another thread may have been first.
-  return home_keeper_;
+stream_owner_ptr device_array::owner_of(const python_stream& stream) {
+  const bool at_home = stream.handle == home_.handle && home_.owner;
+  if (at_home && home_owner_) return home_owner_;
+  if (auto known = owner_in_library(stream.handle, device())) return *std::move(known);
+  if (!at_home) return stream.owner ? std::make_shared<python_stream_owner>(stream) : nullptr;
+  auto made = std::make_shared<python_stream_owner>(home_);
+  if (!home_owner_) home_owner_ = std::move(made);  // Another thread may have been first.
+  return home_owner_;
 }
 
 void device_array::expose(sc::exposure use) {
   if (exposed_ == sc::exposure::likely || exposed_ == use || sc::forked_after_use()) return;
-  memory_.expose(keeper_for(home_), use);
+  memory_.expose(owner_of(home_), use);
   if (exposed_ != sc::exposure::likely) exposed_ = use;
 }
 
 void device_array::hand_over(const python_stream& stream, bool guessed) {
-  const sc::consumer taker{stream.handle, keeper_for(stream), guessed};
-  without_gil([&] { memory_.hand_over(taker); });
+  const sc::consumer to{stream.handle, owner_of(stream), guessed};
+  without_gil([&] { memory_.hand_over(to); });
+}
+
+sc::owner device_array::lend(const std::optional<python_stream>& stream) {
+  std::optional<sc::consumer> to;
+  if (stream) to = {stream->handle, owner_of(*stream)};
+  auto home_owner = sc::forked_after_use() ? nullptr : owner_of(home_);
+  return without_gil([&] { return memory_.lend(to, std::move(home_owner)); });
+}
+
+void device_array::share_with_graph() {
+  expose();
+  hand_over(python_stream::bare(0), true);
 }
 
 bool device_array::can_be_in_a_cycle() const noexcept {
-  return home_.keeper && PyObject_IS_GC(home_.keeper.ptr()) != 0;
+  return home_.owner && PyObject_IS_GC(home_.owner.ptr()) != 0;
 }
 
 int device_array::traverse(visitproc visit, void* arg) const {
-  Py_VISIT(home_.keeper.ptr());
-  // While a consumer has the buffer too, the keeper's reference is not ours alone.
-  if (home_keeper_ && !finalized_ && memory_.unique()) Py_VISIT(home_keeper_->object.get().ptr());
+  Py_VISIT(home_.owner.ptr());
+  // While a consumer has the buffer too, the owner's reference is not ours alone.
+  if (home_owner_ && !finalized_ && memory_.unique()) Py_VISIT(home_owner_->object.get().ptr());
   return 0;
 }
 
 // Once the collector has begun to clear objects, the home can no longer be asked for its handle.
 void device_array::finalize() noexcept {
   finalized_ = true;
-  if (!home_keeper_ || !memory_.unique()) return;
-  const auto keeper = std::exchange(home_keeper_, nullptr);
+  if (!home_owner_ || !memory_.unique()) return;
+  const auto owner = std::exchange(home_owner_, nullptr);
   exposed_.reset();
   without_gil([&] { memory_.take_back(); });
-  if (keeper.use_count() == 1) keeper->object.clear();
+  if (owner.use_count() == 1) owner->object.clear();
 }
 
 }  // namespace bindings

@@ -33,18 +33,24 @@ class device_array {
   /// Other code will use it on `stream`, or if `guessed` may do so.
   void hand_over(const python_stream& stream, bool guessed = false);
 
+  /// Both of those, until the result is dropped.
+  [[nodiscard]] sc::owner lend(const std::optional<python_stream>& stream);
+
+  /// A graph may be launched at any time, and usually on the array's home or the default stream.
+  void share_with_graph();
+
   // For the cycle collector: the home may be an object that holds the array.
   [[nodiscard]] bool can_be_in_a_cycle() const noexcept;
   int traverse(visitproc visit, void* arg) const;
   void finalize() noexcept;
 
  private:
-  [[nodiscard]] keeper_ptr keeper_for(const python_stream& stream);
+  [[nodiscard]] stream_owner_ptr owner_of(const python_stream& stream);
 
   sc::buffer memory_;
   array_type type_;
   python_stream home_;
-  std::shared_ptr<object_keeper> home_keeper_;
+  std::shared_ptr<python_stream_owner> home_owner_;
   std::optional<sc::exposure> exposed_;
   bool finalized_{};
 };

@@ -57,7 +57,9 @@ py::dtype to_dtype(py::handle spelling) {
     auto given = py::reinterpret_borrow<py::dtype>(spelling);
     if (std::string_view{"biufc"}.find(given.kind()) != std::string_view::npos) return given;
   }
-  const auto find = [&] { return invoke(imported("streamcopy._dtypes", "to_dtype"), spelling); };
+  const auto find = [&] {
+    return invoke(imported("streamcopy._interop.dtypes", "to_dtype"), spelling);
+  };
   // Dtypes that compare equal can still differ, so only names and types are cached.
   const bool cacheable = PyUnicode_CheckExact(spelling.ptr()) || PyType_Check(spelling.ptr());
   return cacheable ? cached(spelling, find) : py::dtype{find()};
@@ -65,7 +67,7 @@ py::dtype to_dtype(py::handle spelling) {
 
 py::dtype to_dtype(dlpack::data_type type, label name) {
   return cached(py::int_{(std::int64_t{type.lanes - 1} << 16) | (type.code << 8) | type.bits}, [&] {
-    return invoke(imported("streamcopy._dtypes", "from_dlpack"), py::int_{type.code},
+    return invoke(imported("streamcopy._interop.dtypes", "from_dlpack"), py::int_{type.code},
                   py::int_{type.bits}, py::int_{type.lanes}, py::str{text(name)});
   });
 }
@@ -73,7 +75,8 @@ py::dtype to_dtype(dlpack::data_type type, label name) {
 dlpack::data_type to_dlpack_type(const py::dtype& dtype) {
   static const py::handle known = PyDict_New();
   auto code = share(PyDict_GetItem(known.ptr(), dtype.ptr()));
-  if (!code) known[dtype] = code = invoke(imported("streamcopy._dtypes", "dlpack_code"), dtype);
+  if (!code)
+    known[dtype] = code = invoke(imported("streamcopy._interop.dtypes", "dlpack_code"), dtype);
   return {code.cast<std::uint8_t>(), static_cast<std::uint8_t>(8 * dtype.itemsize()), 1};
 }
 

@@ -1,17 +1,15 @@
 #pragma once
 
 #include "interop/dlpack.hpp"
-#include "runtime/python.hpp"
+#include "runtime/release.hpp"
 
 #include <pybind11/numpy.h>
 
-#include <vector>
-
-// Every element type is a NumPy dtype. `streamcopy._dtypes` does the mapping, and the answers are
-// cached here.
+// Every element type is a NumPy dtype. `streamcopy._interop.dtypes` does the mapping, and the
+// answers are cached here.
 namespace bindings {
 
-using extents = std::vector<std::int64_t>;
+using extents = inline_vector<std::int64_t, 4>;
 
 /// The shape and type of a row-major array.
 struct array_type {

@@ -19,7 +19,7 @@ py::dict array_interface(device_array& self) {
   const auto& [shape, dtype] = self.type();
   py::dict interface{"version"_a = 3,
                      "shape"_a = to_tuple(shape),
-                     "typestr"_a = imported("streamcopy._dtypes", "typestr")(dtype),
+                     "typestr"_a = imported("streamcopy._interop.dtypes", "typestr")(dtype),
                      "data"_a = py::make_tuple(self.address(), false),
                      "strides"_a = py::none{},
                      "stream"_a = named.handle.integer()};

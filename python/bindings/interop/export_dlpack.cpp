@@ -14,7 +14,9 @@ struct place {
 
 /// What a capsule holds. A consumer may delete it on any thread, with or without the GIL.
 struct exported_memory {
-  sc::buffer on_device{};
+  void* data{};
+  int device{};
+  sc::owner loan{};
   std::shared_ptr<std::byte> on_host{};
   bool copied{};
 };
@@ -27,15 +29,16 @@ py::object make_capsule(exported_memory memory, const extents& shape, dlpack::da
     extents shape_and_strides;
   };
   const std::size_t ndim = shape.size();
-  auto* made = new exported{{}, std::move(memory), extents(2 * ndim, 1)};
+  auto* made = new exported{{}, std::move(memory), extents(2 * ndim)};
+  std::ranges::fill(made->shape_and_strides, 1);
   std::int64_t* extent = made->shape_and_strides.data();
   std::int64_t* stride = extent + ndim;
   std::ranges::copy(shape, extent);
   for (std::size_t i = ndim; i > 1; --i) stride[i - 2] = stride[i - 1] * extent[i - 1];
-  auto& [on_device, on_host, copied] = made->memory;
-  made->managed.described = {.data = on_host ? on_host.get() : on_device.data(),
+  const auto& [data, device, loan, on_host, copied] = made->memory;
+  made->managed.described = {.data = data,
                              .device_type = on_host ? dlpack::cpu : dlpack::cuda,
-                             .device = on_device.device(),
+                             .device = device,
                              .ndim = static_cast<std::int32_t>(ndim),
                              .dtype = dtype,
                              .shape = extent,
@@ -43,7 +46,7 @@ py::object make_capsule(exported_memory memory, const extents& shape, dlpack::da
   made->managed.context = made;
   made->managed.deleter = [](Managed* unused) {
     const std::unique_ptr<exported> whole{static_cast<exported*>(unused->context)};
-    drop(std::move(whole->memory.on_device));
+    drop(std::move(whole->memory.loan));
   };
   if constexpr (std::is_same_v<Managed, dlpack::versioned_tensor>) {
     made->managed.abi = {1, 1};
@@ -67,7 +70,7 @@ exported_memory copy_to_host(device_array& self) {
     }
     sc::copy({host.get(), source.nbytes()}, source, stream.handle, {.held = host}).wait();
   });
-  return {.on_host = host, .copied = true};
+  return {.data = host.get(), .on_host = host, .copied = true};
 }
 
 /// Without a stream, the consumer cannot know what to wait for, so the host waits.
@@ -81,14 +84,11 @@ exported_memory copy_on_device(device_array& self, const std::optional<python_st
     return made.result;
   });
   device_array copy{std::move(copied), self.type(), stream};
-  copy.hand_over(stream);
-  return {.on_device = copy.memory(), .copied = true};
+  return {copy.memory().data(), copy.device(), copy.lend(stream), {}, true};
 }
 
 exported_memory lend(device_array& self, const std::optional<python_stream>& consumer) {
-  if (consumer) self.hand_over(*consumer);
-  self.expose(consumer ? sc::exposure::unlikely : sc::exposure::likely);
-  return {.on_device = self.memory()};
+  return {self.memory().data(), self.device(), self.lend(consumer)};
 }
 
 std::pair<std::uint64_t, std::uint64_t> to_pair(py::handle given, const char* name) {

@@ -7,7 +7,7 @@ namespace {
 
 /// The function is looked up once.
 py::handle helper(py::handle& cached, const char* name) {
-  if (!cached) cached = imported("streamcopy._libraries", name).release();
+  if (!cached) cached = imported("streamcopy._interop", name).release();
   return cached;
 }
 
@@ -15,7 +15,7 @@ bool captures(sc::stream_ref stream) {
   return without_gil([stream] { return sc::is_capturing(stream); });
 }
 
-/// A library with a current stream, in the order of `_libraries._WITH_CURRENT_STREAMS`.
+/// A library with a current stream, in the order of `_interop._WITH_CURRENT_STREAMS`.
 struct stream_source {
   py::handle name;
   py::handle module{};  // The one that `getter` came from. Both are leaked.
@@ -69,10 +69,10 @@ std::vector<python_stream> current_streams(std::optional<int> device) {
   if (std::ranges::none_of(stream_sources(), is_imported)) return found;
   const auto pairs = invoke(helper(ask, "current_streams"), py::int_{device.value_or(-1)});
   for (const py::handle each : pairs) {
-    const py::handle keeper = PyTuple_GET_ITEM(each.ptr(), 1);
+    const py::handle owner = PyTuple_GET_ITEM(each.ptr(), 1);
     auto& added = found.emplace_back(
         python_stream::bare(to_unsigned(PyTuple_GET_ITEM(each.ptr(), 0), {"stream"})));
-    if (!added.handle.is_default() && !keeper.is_none()) added.keeper = share(keeper);
+    if (!added.handle.is_default() && !owner.is_none()) added.owner = share(owner);
   }
   return found;
 }
@@ -94,7 +94,7 @@ python_stream to_stream_or_capture(py::handle object) {
   return found ? *std::move(found) : to_stream(object);
 }
 
-sc::stream_keeper::state object_keeper::ask() const noexcept {
+sc::stream_owner::state python_stream_owner::ask() const noexcept {
   if (!on_python_thread()) return state::unknown_on_this_thread;
   const gil_acquire held;
   const py::error_scope saved;
@@ -107,18 +107,18 @@ sc::stream_keeper::state object_keeper::ask() const noexcept {
   }
 }
 
-std::optional<keeper_ptr> library_keeper(sc::stream_ref handle, int device) {
+std::optional<stream_owner_ptr> owner_in_library(sc::stream_ref handle, int device) {
   static auto* const lasting = new std::unordered_set<sc::stream_handle>;
   static py::handle ask;
-  if (lasting->contains(handle.get())) return sc::stream_keeper::lasting();
-  if (handle.is_default() || sc::is_own_stream(handle)) return keeper_ptr{};
-  auto answer = invoke(helper(ask, "keeper_of"), py::int_{handle.integer()}, py::int_{device});
+  if (lasting->contains(handle.get())) return sc::stream_owner::lasting();
+  if (handle.is_default() || sc::is_own_stream(handle)) return stream_owner_ptr{};
+  auto answer = invoke(helper(ask, "owner_of"), py::int_{handle.integer()}, py::int_{device});
   if (answer.is_none()) return {};
   if (answer.ptr() != Py_True) {
-    return std::make_shared<object_keeper>(python_stream{handle, std::move(answer)});
+    return std::make_shared<python_stream_owner>(python_stream{handle, std::move(answer)});
   }
   lasting->insert(handle.get());
-  return sc::stream_keeper::lasting();
+  return sc::stream_owner::lasting();
 }
 
 }  // namespace bindings

@@ -4,19 +4,21 @@
 
 #include <vector>
 
-// What `streamcopy._libraries` knows of the array libraries that the program has imported.
+// What `streamcopy._interop` knows of the array libraries that the program has imported.
 namespace bindings {
 
-/// A `_libraries.Traits`: how to read the objects of one type.
+/// A `_interop.Traits`: how to read the objects of one type.
 class type_traits {
  public:
   explicit type_traits(py::handle object);
 
-  [[nodiscard]] py::handle way_in() const { return field(0); }
+  [[nodiscard]] py::handle reader() const { return field(0); }
   [[nodiscard]] py::handle storage() const { return field(1); }
   [[nodiscard]] py::handle unwrap() const { return field(2); }
   [[nodiscard]] py::handle is_negated() const { return field(3); }
   [[nodiscard]] py::handle unnamed_stream() const { return field(4); }
+  [[nodiscard]] py::handle watch() const { return field(5); }
+  [[nodiscard]] py::handle stream_attribute() const { return field(6); }
 
  private:
   /// Null for `None`.
@@ -39,11 +41,11 @@ enum class library_id : std::uint8_t { none, torch, cupy };
 /// A stream argument, where `None` means `capturing_stream` or else the legacy one.
 [[nodiscard]] python_stream to_stream_or_capture(py::handle object);
 
-/// Vouches for a handle for as long as a Python object gives it.
-class object_keeper final : public sc::stream_keeper {
+/// A handle is open for as long as a Python object gives it.
+class python_stream_owner final : public sc::stream_owner {
  public:
-  explicit object_keeper(const python_stream& stream)
-      : object{stream.keeper}, handle_{stream.handle} {}
+  explicit python_stream_owner(const python_stream& stream)
+      : object{stream.owner}, handle_{stream.handle} {}
 
   [[nodiscard]] state ask() const noexcept override;
 
@@ -53,10 +55,10 @@ class object_keeper final : public sc::stream_keeper {
   sc::stream_ref handle_;
 };
 
-using keeper_ptr = std::shared_ptr<const sc::stream_keeper>;
+using stream_owner_ptr = std::shared_ptr<const sc::stream_owner>;
 
-/// What vouches for a handle, by the library that it belongs to. It is null for a stream that needs
-/// no keeper, and missing for one that no library knows.
-[[nodiscard]] std::optional<keeper_ptr> library_keeper(sc::stream_ref handle, int device);
+/// A handle's owner, by the library that it belongs to. It is null for a stream that needs
+/// no owner, and missing for one that no library knows.
+[[nodiscard]] std::optional<stream_owner_ptr> owner_in_library(sc::stream_ref handle, int device);
 
 }  // namespace bindings

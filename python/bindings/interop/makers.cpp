@@ -95,7 +95,7 @@ py::object maker::wrap(py::object ours) const {
 
 maker_set::maker_set(py::handle like, bool on_host) {
   static py::handle choice;
-  if (!choice) choice = imported("streamcopy._libraries.like", "Choice").release();
+  if (!choice) choice = imported("streamcopy._interop.like", "Choice").release();
   choice_ = invoke(choice, like ? like : py::handle{Py_None}, py::bool_{on_host});
 }
 

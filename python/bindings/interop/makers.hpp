@@ -22,7 +22,7 @@ struct source_array {
   [[nodiscard]] sc::view bytes(bool keeps_layout) const;
 };
 
-/// A `_libraries.Maker`: how one library makes arrays on one side. The default one stands for
+/// A `_interop.Maker`: how one library makes arrays on one side. The default one stands for
 /// DeviceArrays and NumPy arrays.
 class maker {
  public:

@@ -13,7 +13,7 @@ operand::operand(py::handle given, label given_name)
   }
   if (read_exact_numpy(*this) || read_bytes(*this)) return;
   const type_traits traits{object};
-  const py::handle way = traits.way_in();
+  const py::handle way = traits.reader();
   if (way.ptr() == Py_True) {
     read_array_interface(*this, traits);
   } else if (PyCallable_Check(way.ptr()) != 0) {
@@ -26,7 +26,7 @@ operand::operand(py::handle given, label given_name)
 }
 
 void operand::finish(sc::stream_ref stream, bool ordered, bool is_source) {
-  constexpr const char* helpers = "streamcopy._operands";
+  constexpr const char* helpers = "streamcopy._interop.operands";
   const sc::relaxed_capture relaxed;  // The producer may wait for its data.
   const py::int_ handle{stream.integer()};
   if (orders_by_dlpack) {
@@ -56,7 +56,7 @@ void operand::set_strides(const std::int64_t* given, std::int64_t scale) {
     row_major *= shape[axis - 1];
   }
   if (axis == 0) return;
-  strides.assign(given, given + shape.size());
+  strides = {given, given + shape.size()};
   for (auto& each : strides) each *= scale;
 }
 

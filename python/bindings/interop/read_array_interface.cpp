@@ -51,7 +51,7 @@ void read_array_interface(operand& into, const type_traits& traits) {
   into.type = to_array_type(shape, typestr);
   if (into.type.dtype.kind() == 'V') {
     into.type.dtype =
-        invoke(imported("streamcopy._operands", "opaque_dtype"), into.object, interface);
+        invoke(imported("streamcopy._interop.operands", "opaque_dtype"), into.object, interface);
     refuse_references(into.type.dtype, name);
   }
   if (!omitted(steps)) read_strides(into, steps);
@@ -80,7 +80,7 @@ void read_attributes(operand& into, py::handle attributes, py::handle current_st
   read_strides(into, value(3));
   const auto stream = invoke(current_stream, py::int_{into.device.value_or(-1)});
   into.producer = to_unsigned(py::getattr(stream, ptr), {"stream"});
-  if (single_device()) into.current_in = library_id::cupy;
+  into.current_in = library_id::cupy;
 }
 
 }  // namespace bindings

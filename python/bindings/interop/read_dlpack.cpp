@@ -1,5 +1,4 @@
 #include "interop/operand.hpp"
-#include "runtime/startup.hpp"
 
 namespace bindings {
 namespace {
@@ -68,7 +67,7 @@ void read_capsule(operand& into, py::object capsule) {
 }
 
 bool read_by_dlpack_functions(operand& into, const type_traits& traits) {
-  const auto* api = exchange_api_in(traits.way_in());
+  const auto* api = exchange_api_in(traits.reader());
   if (api == nullptr) return false;
   const py::object tensor = traits.unwrap()
                                 ? invoke(traits.unwrap(), into.object, py::str{text(into.name)})
@@ -88,15 +87,14 @@ bool read_by_dlpack_functions(operand& into, const type_traits& traits) {
     described = managed->described;
   }
   if (traits.is_negated() && suspect(into, tensor, traits.is_negated())) {
-    invoke(imported("streamcopy._libraries.torch", "check_memory"), tensor,
-           py::str{text(into.name)});
+    invoke(imported("streamcopy._interop.torch", "check_memory"), tensor, py::str{text(into.name)});
   }
   if (traits.storage()) into.lease = invoke(traits.storage(), tensor);
   if (into.on_device) {
     void* stream = nullptr;
     if (api->current_stream(dlpack::cuda, described.device, &stream) != 0) throw python_error{};
     into.producer = reinterpret_cast<std::uintptr_t>(stream);
-    if (traits.storage() && single_device()) into.current_in = library_id::torch;
+    if (traits.storage()) into.current_in = library_id::torch;
   }
   return true;
 }

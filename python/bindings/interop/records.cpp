@@ -6,7 +6,7 @@ std::vector<sc::row_part> written_parts(const operand& dst) {
   std::vector<sc::row_part> parts;
   if (dst.ours != nullptr || !dst.type.dtype.has_fields()) return parts;
   for (const py::handle each :
-       invoke(imported("streamcopy._dtypes", "field_runs"), dst.type.dtype)) {
+       invoke(imported("streamcopy._interop.dtypes", "field_runs"), dst.type.dtype)) {
     const auto [offset, nbytes] = each.cast<std::pair<std::size_t, std::size_t>>();
     parts.push_back({offset, nbytes});
   }

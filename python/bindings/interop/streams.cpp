@@ -1,30 +1,22 @@
 #include "interop/streams.hpp"
 
-#include "runtime/dropping.hpp"
+#include "interop/libraries.hpp"
 #include "runtime/native_type.hpp"
 #include "runtime/startup.hpp"
 
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <deque>
-#include <unordered_map>
+#include <unordered_set>
 
 namespace bindings {
 namespace {
-
-/// For each live `Stream`, what its calls may still hold.
-auto& held_by_stream() {
-  static auto* const all = new std::unordered_map<sc::stream_handle, std::deque<bundle>>;
-  return *all;
-}
 
 struct stream_object {
   std::unique_ptr<sc::stream> stream;
 
   explicit stream_object(std::unique_ptr<sc::stream> made) noexcept : stream{std::move(made)} {}
   ~stream_object() {
-    held_by_stream().extract(stream->get());
     without_gil([&] { stream.reset(); });
   }
 
@@ -35,15 +27,17 @@ using stream_type = native_type<stream_object>;
 
 /// The driver crashes on a handle that points nowhere, so catch what can be caught.
 std::uintptr_t to_handle(py::handle number) {
-  static std::uintptr_t last_good = 0;
+  static auto& checked_before = *new std::unordered_set<std::uintptr_t>;
   const std::uintptr_t handle = to_unsigned(number, {"stream"});
-  if (handle <= sc::per_thread_handle || handle == last_good) return handle;
+  if (handle <= sc::per_thread_handle || checked_before.contains(handle)) return handle;
   const auto page = handle - (handle % static_cast<std::uintptr_t>(getpagesize()));
   if (handle % alignof(void*) != 0 || msync(reinterpret_cast<void*>(page), 1, MS_ASYNC) != 0) {
     raise(PyExc_ValueError, "stream is ", handle,
           ", which is no stream handle; pass a stream object, its handle, 0, 1 or 2");
   }
-  return last_good = handle;
+  if (checked_before.size() >= 1024) checked_before.clear();
+  checked_before.insert(handle);
+  return handle;
 }
 
 std::uintptr_t handle_from_protocol(py::object answer) {
@@ -80,7 +74,6 @@ PyObject* construct(PyTypeObject*, PyObject* arguments, PyObject* keywords) {
     auto made = without_gil([on = to_device_number(device), rank = to_priority(priority)] {
       return std::make_unique<sc::stream>(on, rank);
     });
-    held_by_stream()[made->get()];
     return stream_type::make(std::move(made)).release().ptr();
   } catch (...) {
     set_current_error();
@@ -91,17 +84,16 @@ PyObject* construct(PyTypeObject*, PyObject* arguments, PyObject* keywords) {
 void synchronize(py::handle object) {
   const auto& self = stream_type::self(object);
   settle_dropped_buffers();
-  const std::deque<bundle>& held = held_by_stream()[self.stream->get()];
-  const std::vector<bundle> earlier{held.begin(), held.end()};
   without_gil([&] { sc::synchronize(*self.stream); });
-  for (const auto& each : earlier) each.clear();
+  // So that a `bytearray` can be resized, or a JAX array donated, on the next line.
+  let_go_of_queued_objects(self.stream->get());
 }
 
 }  // namespace
 
 python_stream python_stream::bare(std::uintptr_t handle) {
   python_stream result{sc::stream_ref::from_integer(handle), {}};
-  if (result.handle.is_legacy()) result.keeper = py::int_{sc::legacy_handle};
+  if (result.handle.is_legacy()) result.owner = py::int_{sc::legacy_handle};
   return result;
 }
 
@@ -110,9 +102,12 @@ python_stream to_stream(py::handle object) {
   if (omitted(object)) return python_stream::bare(0);
   if (const auto* ours = stream_type::from(object)) return {*ours->stream, share(object)};
   if (PyLong_CheckExact(object.ptr())) return python_stream::bare(to_handle(object));
-  if (auto answer = optional_attribute(object, protocol)) {
-    auto result = python_stream::bare(handle_from_protocol(std::move(answer)));
-    if (!result.handle.is_default()) result.keeper = share(object);
+  const type_traits traits{object};
+  const py::handle shortcut = traits.stream_attribute();
+  if (auto answer = optional_attribute(object, shortcut ? shortcut : protocol)) {
+    auto result =
+        python_stream::bare(shortcut ? to_handle(answer) : handle_from_protocol(std::move(answer)));
+    if (!result.handle.is_default()) result.owner = share(object);
     return result;
   }
   if (PyIndex_Check(object.ptr()) == 0 || PySequence_Check(object.ptr()) != 0) {
@@ -122,11 +117,11 @@ python_stream to_stream(py::handle object) {
   return python_stream::bare(to_handle(object));
 }
 
-bool still_open(py::handle keeper, sc::stream_ref handle) {
-  if (PyObject_GC_IsFinalized(keeper.ptr()) != 0) return false;
+bool still_open(py::handle owner, sc::stream_ref handle) {
+  if (PyObject_GC_IsFinalized(owner.ptr()) != 0) return false;
   for (int tries = 0; tries < 2; ++tries) {  // A signal handler may be what raised.
     try {
-      return to_stream(keeper).handle == handle;
+      return to_stream(owner).handle == handle;
     } catch (const python_error&) {
       ignore_exception();
     }
@@ -139,14 +134,6 @@ std::optional<int> to_device_number(py::handle device) {
   const auto number = to_unsigned(device, {"device"});
   if (!std::in_range<int>(number)) raise(PyExc_ValueError, "device ", number, " does not exist");
   return static_cast<int>(number);
-}
-
-void clear_on_synchronize(sc::stream_ref stream, const bundle& held) {
-  const auto ours = held_by_stream().find(stream.get());
-  if (ours == held_by_stream().end()) return;
-  std::deque<bundle>& all = ours->second;
-  while (!all.empty() && all.front().size() == 0) all.pop_front();
-  all.push_back(held);
 }
 
 void bind_streams(py::module_& module) {

@@ -9,7 +9,7 @@ struct python_stream {
   sc::stream_ref handle{sc::stream_ref::from_integer(0)};
   /// Null if the handle cannot be trusted after the call: a bare one may be destroyed, and the
   /// per-thread one means another stream on another thread.
-  py::object keeper;
+  py::object owner;
 
   static python_stream bare(std::uintptr_t handle);
 };
@@ -17,14 +17,10 @@ struct python_stream {
 /// An object with `__cuda_stream__`, an integer handle, or nothing for the legacy default stream.
 [[nodiscard]] python_stream to_stream(py::handle object);
 
-/// Whether a keeper still gives that handle: some libraries' streams can be closed.
-[[nodiscard]] bool still_open(py::handle keeper, sc::stream_ref handle);
+/// Whether an owner still gives that handle: some libraries' streams can be closed.
+[[nodiscard]] bool still_open(py::handle owner, sc::stream_ref handle);
 
 [[nodiscard]] std::optional<int> to_device_number(py::handle device);
-
-/// If `stream` is a `Stream`'s, its `synchronize` lets go of `held` before it returns, so that a
-/// `bytearray` can be resized or a JAX array donated on the next line.
-void clear_on_synchronize(sc::stream_ref stream, const bundle& held);
 
 void bind_streams(py::module_& module);
 

@@ -16,6 +16,7 @@ signature::signature(std::string_view declaration, const char* doc)
       continue;
     }
     parameters_.push_back(word.substr(0, word.find_first_of("=,)")));
+    interned_.push_back(interned(parameters_.back().c_str()).ptr());
     if (!keyword_only && word.find('=') == std::string::npos) ++required_;
     if (!keyword_only) ++most_positional_;
   }
@@ -31,14 +32,16 @@ void signature::bind(std::span<PyObject* const> positional, PyObject* keywords,
   PyObject* const* keyword_values = positional.data() + positional.size();
   for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
     PyObject* keyword = PyTuple_GET_ITEM(keywords, i);
-    const auto found = std::ranges::find_if(parameters_, [&](const std::string& each) {
-      return PyUnicode_CompareWithASCIIString(keyword, each.c_str()) == 0;
-    });
-    if (found == parameters_.end()) {
+    auto found = std::ranges::find(interned_, keyword);
+    if (found == interned_.end()) {
+      found = std::ranges::find_if(
+          interned_, [&](PyObject* each) { return PyUnicode_Compare(keyword, each) == 0; });
+    }
+    if (found == interned_.end()) {
       raise(PyExc_TypeError, name_, "() got the unexpected keyword argument ", shown(keyword));
     }
-    py::handle& value = values[static_cast<std::size_t>(found - parameters_.begin())];
-    if (value) raise(PyExc_TypeError, name_, "() got two values for '", *found, "'");
+    py::handle& value = values[static_cast<std::size_t>(found - interned_.begin())];
+    if (value) raise(PyExc_TypeError, name_, "() got two values for ", shown(keyword));
     value = keyword_values[i];
   }
   for (std::size_t i = positional.size(); i < required_; ++i) {

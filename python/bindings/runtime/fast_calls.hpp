@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/dropping.hpp"
+#include "runtime/release.hpp"
 #include "runtime/startup.hpp"
 
 #include <span>
@@ -27,6 +27,7 @@ class signature {
   std::string name_;
   std::string doc_;
   std::vector<std::string> parameters_;
+  std::vector<PyObject*> interned_;  // A keyword in the source is one of these objects.
   std::size_t required_{};
   std::size_t most_positional_{};
   PyMethodDef definition_{};

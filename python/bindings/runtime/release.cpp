@@ -9,223 +9,262 @@
 #include <vector>
 
 namespace bindings {
-namespace {
 
-/// One at a time. If a finalizer blocks, another thread can then still let go of the rest.
-void clear_list(PyObject* list) {
-  while (PyList_GET_SIZE(list) > 0) {
-    PyObject* item = PyList_GET_ITEM(list, PyList_GET_SIZE(list) - 1);
-    Py_SET_SIZE(list, PyList_GET_SIZE(list) - 1);
-    or_park([item] {
-      Py_DECREF(item);
-      return true;
-    });
-  }
-}
+/// It is reused, and never freed.
+struct held_objects::entry {
+  sc::owner_storage storage;
+  inline_vector<PyObject*, 4> objects;
+  std::uint64_t serial{};
+  sc::stream_handle stream{};
+  std::atomic<bool> queued{};
+  entry* next{};
 
-/// Drops items from the end for as long as that destroys none. Returns whether the list is empty.
-bool drop_shared_items(PyObject* list) noexcept {
-  for (Py_ssize_t size = PyList_GET_SIZE(list); size > 0; --size) {
-    PyObject* item = PyList_GET_ITEM(list, size - 1);
-    if (Py_REFCNT(item) == 1) return false;
-    Py_SET_SIZE(list, size - 1);
-    Py_DECREF(item);
+  /// Stops at the first object that it would destroy. Returns whether none is left.
+  bool drop_shared() noexcept {
+    for (; !objects.empty() && Py_REFCNT(objects.back()) > 1; objects.resize(objects.size() - 1)) {
+      Py_DECREF(objects.back());
+    }
+    return objects.empty();
   }
-  return true;
-}
+};
 
 class release_queue {
  public:
-  void add(PyObject* list) {
-    post([&] {
-      fresh_.push_back(list);
-      has_fresh_.store(true, std::memory_order_relaxed);
+  using entry = held_objects::entry;
+
+  /// Never destroyed: what is still queued at exit leaks.
+  static release_queue& instance() {
+    static auto* const only = new release_queue;
+    return *only;
+  }
+
+  entry* take_spare() {
+    return spare_ != nullptr ? std::exchange(spare_, spare_->next) : new entry;
+  }
+
+  /// Any thread may call this, under any lock.
+  void add(entry* finished) noexcept {
+    finished->queued.store(true, std::memory_order_release);
+    finished->next = arrivals_.load(std::memory_order_relaxed);
+    while (!arrivals_.compare_exchange_weak(finished->next, finished)) continue;
+    raise(awake_);
+  }
+
+  void sweep() noexcept {
+    if (arrivals_.load(std::memory_order_relaxed) == nullptr) return;
+    swept_.store(true, std::memory_order_relaxed);
+    for (entry* next = arrivals_.exchange(nullptr); next != nullptr;) {
+      entry* each = std::exchange(next, next->next);
+      each->drop_shared() ? reuse(each) : left_over_.push_back(each);
+    }
+    if (!left_over_.empty()) raise(needed_);
+  }
+
+  void let_go(sc::stream_handle stream) {
+    sweep();
+    std::vector<held_objects> chosen;  // A finalizer may let other threads at the list.
+    for (entry* each : left_over_) {
+      if (stream != nullptr && each->stream != stream) continue;
+      held_objects& added = chosen.emplace_back();
+      added.entry_ = each;
+      added.serial_ = each->serial;
+    }
+    ++letting_go_;
+    for (const held_objects& each : chosen) each.let_go();
+    --letting_go_;
+    std::erase_if(left_over_, [&](entry* each) {
+      if (!each->objects.empty()) return false;
+      reuse(each);
+      return true;
     });
   }
 
-  void add(std::function<void()> chore) {
-    post([&] { chores_.push_back(std::move(chore)); });
+  [[nodiscard]] std::size_t pending() noexcept {
+    sweep();
+    return std::max(left_over_.size(), letting_go_);
   }
 
-  void stop() {
-    std::unique_lock lock{mutex_};
-    stopped_ = true;
-    asleep_ = false;
-    woken_.notify_all();
-    woken_.wait_for(lock, std::chrono::seconds{1}, [&] { return ended_; });
-  }
-
-  [[nodiscard]] std::size_t pending() const noexcept { return pending_; }
-
-  void sweep() {
-    if (!has_fresh_.load(std::memory_order_relaxed)) return;
-    {
-      const std::scoped_lock lock{mutex_};
-      has_fresh_.store(false, std::memory_order_relaxed);
-      sweeping_.swap(fresh_);
-      ++sweeps_;
-    }
-    pending_ -= std::erase_if(sweeping_, [&](PyObject* list) {
-      const bool emptied = drop_shared_items(list);
-      if (emptied) Py_DECREF(list);
-      return emptied;
-    });
-    if (sweeping_.empty()) return;
-    const std::scoped_lock lock{mutex_};
-    left_over_.insert(left_over_.end(), sweeping_.begin(), sweeping_.end());
-    sweeping_.clear();
-    wake();
-  }
-
-  void release_lists() {
-    std::unique_lock lock{mutex_};
-    left_over_.insert(left_over_.end(), fresh_.begin(), fresh_.end());
-    fresh_.clear();
-    const auto lists = std::exchange(left_over_, {});
-    lock.unlock();
-    for (PyObject* list : lists) {
-      clear_list(list);
-      Py_DECREF(list);
-    }
-    pending_ -= lists.size();
+  /// Goes through the release thread, whose pause keeps the main thread from spinning on a capture.
+  void ask_main_thread() noexcept {
+    main_thread_wanted_ = true;
+    raise(needed_);
   }
 
   void run() {
     while (without_gil([this] { return wait(); })) {
-      try {
-        const sc::relaxed_capture relaxed;  // A finalizer may call CUDA.
-        release();
-      } catch (const std::exception&) {  // The driver hiccupped; all is still queued.
-        continue;
+      let_go(nullptr);
+      if (!left_over_.empty()) raise(needed_);  // The driver hiccupped.
+      if (main_thread_wanted_.exchange(false) && Py_AddPendingCall(settle, nullptr) != 0) {
+        ask_main_thread();  // Python's queue is full.
       }
     }
   }
 
-  void note_end() {
-    const std::scoped_lock lock{mutex_};
-    ended_ = true;
-    woken_.notify_all();
+  void note_end() { raise(ended_); }
+
+  void stop() {
+    raise(stopped_);
+    std::unique_lock lock{mutex_};
+    changed_.wait_for(lock, std::chrono::seconds{1}, [&] { return ended_.load(); });
   }
 
  private:
-  template <class Change>
-  void post(Change change) {
-    if (sc::forked_after_use()) return;  // The lock's holder may not exist in this process.
+  static int settle(void*) {
+    try {
+      settle_dropped_buffers();
+      return 0;
+    } catch (...) {
+      set_current_error();
+      return -1;
+    }
+  }
+
+  void reuse(entry* unused) noexcept {
+    ++unused->serial;
+    unused->objects = {};
+    unused->queued.store(false, std::memory_order_relaxed);
+    unused->next = std::exchange(spare_, unused);
+  }
+
+  void raise(std::atomic<bool>& flag) noexcept {
+    // After a fork, the lock's holder may not exist in this process.
+    if (flag || flag.exchange(true) || sc::forked_after_use()) return;
     const std::scoped_lock lock{mutex_};
-    change();
-    ++pending_;
-    wake();
+    changed_.notify_all();
   }
 
-  void wake() {
-    if (std::exchange(asleep_, false)) woken_.notify_one();
-  }
-
-  /// Each turn takes the GIL from a thread that is copying, so it lets work gather, and leaves to
-  /// `sweep` what that can do.
+  /// Taking the GIL holds up a thread that is copying. So it lets work gather, and leaves to
+  /// `sweep` what that can do. It stays up for a while, since waking it would cost a caller more.
   bool wait() {
+    using namespace std::chrono_literals;
+    constexpr int quiet_looks_before_sleep = 20;
     std::unique_lock lock{mutex_};
-    const auto needed = [&] { return !left_over_.empty() || !chores_.empty(); };
-    for (bool swept = false; !stopped_;) {
-      asleep_ = !swept && fresh_.empty() && !needed();
-      woken_.wait(lock, [&] { return !asleep_; });
-      const std::size_t before = sweeps_;
-      if (woken_.wait_for(lock, std::chrono::milliseconds{1}, [&] { return stopped_; })) break;
-      swept = sweeps_ != before;
-      if (needed() || (!swept && !fresh_.empty())) return true;
+    for (int quiet_looks = 0; !stopped_; ++quiet_looks) {
+      if (quiet_looks == quiet_looks_before_sleep) {
+        awake_ = false;
+        changed_.wait(lock, [&] { return awake_ || needed_ || stopped_ || arrivals_ != nullptr; });
+        awake_ = true;
+        quiet_looks = 0;
+      }
+      if (changed_.wait_for(lock, 5ms, [&] { return needed_ || stopped_; })) {
+        changed_.wait_for(lock, 1ms, [&] { return stopped_.load(); });
+        needed_ = false;
+        break;
+      }
+      if (swept_.exchange(false)) {
+        quiet_looks = 0;
+      } else if (arrivals_ != nullptr) {
+        break;
+      }
     }
-    return false;
+    return !stopped_;
   }
 
-  void release() {
-    release_lists();
-    std::unique_lock lock{mutex_};
-    auto chores = std::exchange(chores_, {});
-    lock.unlock();
-    for (auto& chore : chores) {
-      chore();
-      chore = nullptr;
-    }
-    pending_ -= chores.size();
-  }
-
+  std::atomic<entry*> arrivals_{};
+  // The GIL guards these three.
+  std::vector<entry*> left_over_;
+  entry* spare_{};
+  std::size_t letting_go_{};
+  std::atomic<bool> swept_{};
+  std::atomic<bool> awake_{};
+  std::atomic<bool> needed_{};
+  std::atomic<bool> main_thread_wanted_{};
+  std::atomic<bool> stopped_{};
+  std::atomic<bool> ended_{};
   std::mutex mutex_;
-  std::condition_variable woken_;
-  std::vector<PyObject*> fresh_;
-  std::vector<PyObject*> sweeping_;   // Guarded by the GIL, which a sweep never drops.
-  std::vector<PyObject*> left_over_;  // Swept, but not emptied.
-  std::vector<std::function<void()>> chores_;
-  std::atomic<std::size_t> pending_{0};
-  std::atomic<bool> has_fresh_{false};
-  std::size_t sweeps_{};
-  bool asleep_{};
-  bool stopped_{};
-  bool ended_{};
+  std::condition_variable changed_;
 };
 
-// Never destroyed: what is still queued at exit leaks.
-release_queue& queue() {
-  static auto* const instance = new release_queue;
-  return *instance;
+namespace {
+
+template <class Resource>
+void drop_without_gil(Resource& unused) noexcept {
+  if (on_python_thread() && PyGILState_Check() != 0) without_gil([&] { unused = {}; });
+  unused = {};
+  if (sc::has_unsettled_buffers()) release_queue::instance().ask_main_thread();
 }
 
 }  // namespace
 
-void bundle::add(py::handle object) {
-  if (!list_) {
-    list_ = checked(PyList_New(0));
-    PyObject_GC_UnTrack(list_.ptr());
-  }
-  if (PyList_Append(list_.ptr(), object.ptr()) != 0) throw python_error{};
+held_objects::entry* held_objects::find() const noexcept {
+  return entry_ != nullptr && entry_->serial == serial_ ? entry_ : nullptr;
 }
 
-void bundle::remove(std::size_t first, std::size_t last) const noexcept {
+void held_objects::add(py::handle object) {
+  if (entry_ == nullptr) {
+    entry_ = release_queue::instance().take_spare();
+    serial_ = entry_->serial;
+  }
+  entry_->objects.push_back(object.ptr());
+  object.inc_ref();
+}
+
+std::size_t held_objects::size() const noexcept {
+  return find() != nullptr ? entry_->objects.size() : 0;
+}
+
+py::handle held_objects::first() const noexcept {
+  return size() > 0 ? entry_->objects[0] : nullptr;
+}
+
+void held_objects::remove(std::size_t first, std::size_t last) const noexcept {
   for (std::size_t i = first; i < std::min(last, size()); ++i) {
-    PyList_SetItem(list_.ptr(), static_cast<Py_ssize_t>(i), Py_NewRef(Py_None));
+    Py_DECREF(std::exchange(entry_->objects[i], Py_NewRef(Py_None)));
   }
 }
 
-void bundle::clear() const noexcept {
-  if (size() == 0) return;
+sc::owner held_objects::to_owner(sc::stream_handle stream) const noexcept {
+  if (entry_ == nullptr) return {};
+  entry_->stream = stream;
+  return sc::quick_owner(
+      entry_, [](void* own) noexcept { release_queue::instance().add(static_cast<entry*>(own)); },
+      entry_->storage);
+}
+
+bool held_objects::queued() const noexcept {
+  return find() != nullptr && entry_->queued.load(std::memory_order_acquire);
+}
+
+void held_objects::let_go() const noexcept {
+  if (find() == nullptr || entry_->drop_shared()) return;
+  const py::error_scope saved;
   try {
     const sc::relaxed_capture relaxed;  // A finalizer may call CUDA.
-    clear_list(list_.ptr());
-  } catch (const std::exception&) {  // The release thread will do it.
+    // One at a time. If a finalizer blocks, another thread can then still let go of the rest.
+    while (size() > 0) {
+      PyObject* last = entry_->objects.back();
+      entry_->objects.resize(size() - 1);
+      or_park([last] {
+        Py_DECREF(last);
+        return true;
+      });
+    }
+  } catch (const std::exception&) {  // The release thread tries again.
     return;
   }
 }
 
-sc::owner bundle::to_owner() const {
-  if (!list_) return {};
-  return sc::quick_owner(list_.inc_ref().ptr(),
-                         [](void* list) noexcept { queue().add(static_cast<PyObject*>(list)); });
+void let_go_of_shared_objects() noexcept { release_queue::instance().sweep(); }
+
+void let_go_of_queued_objects(sc::stream_handle stream) {
+  release_queue::instance().let_go(stream);
 }
 
-portable_reference::portable_reference(py::handle object) {
-  bundle one;
-  one.add(object);
-  list_ = one.to_owner();
+std::size_t releases_pending() noexcept { return release_queue::instance().pending(); }
+
+void drop(sc::buffer unused) noexcept {
+  if (unused.unique() && unused.slow_to_drop()) drop_without_gil(unused);
 }
 
-py::handle portable_reference::get() const noexcept {
-  auto* list = static_cast<PyObject*>(const_cast<void*>(list_.get()));
-  return PyList_GET_SIZE(list) > 0 ? PyList_GET_ITEM(list, 0) : nullptr;
+void drop(sc::owner loan) noexcept {
+  if (loan) drop_without_gil(loan);
 }
 
-void portable_reference::clear() const noexcept {
-  clear_list(static_cast<PyObject*>(const_cast<void*>(list_.get())));
+void settle_dropped_buffers() {
+  if (sc::has_unsettled_buffers() && without_gil(sc::settle_dropped_buffers)) {
+    release_queue::instance().ask_main_thread();
+  }
 }
-
-void sweep_releases() { queue().sweep(); }
-
-void release_now() {
-  const sc::relaxed_capture relaxed;
-  queue().release_lists();
-}
-
-void add_chore(std::function<void()> chore) { queue().add(std::move(chore)); }
-
-std::size_t releases_pending() noexcept { return queue().pending(); }
 
 void start_release_thread() {
   std::promise<void> known_to_python;
@@ -240,15 +279,15 @@ void start_release_thread() {
         PyErr_WriteUnraisable(nullptr);
       }
       known.set_value();
-      queue().run();
+      release_queue::instance().run();
     }
-    queue().note_end();
+    release_queue::instance().note_end();
   }}.detach();
   without_gil([&] { started.wait(); });  // It could not join an interpreter that has begun to exit.
 }
 
 void stop_release_thread() {
-  if (!sc::forked_after_use()) without_gil([] { queue().stop(); });
+  if (!sc::forked_after_use()) without_gil([] { release_queue::instance().stop(); });
 }
 
 }  // namespace bindings

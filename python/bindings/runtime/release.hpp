@@ -2,61 +2,86 @@
 
 #include "runtime/python.hpp"
 
-#include <functional>
+#include <streamcopy/detail/inline_vector.hpp>
 
-// The core lets go of an owner on a thread that must never wait for the GIL. So Python objects
-// travel in a bundle, and the owner's deleter only queues it for the release thread.
+// The core lets go of an owner on a thread that must never wait for the GIL. So that only puts the
+// owner's Python objects in one queue, and a thread that has the GIL lets them go from there.
 namespace bindings {
 
-/// Python objects that are let go together. Copies share them. Use it with the GIL.
-class bundle {
- public:
-  void add(py::handle object);
+template <class T, std::size_t Room>
+using inline_vector = sc::detail::inline_vector<T, Room>;
 
-  [[nodiscard]] std::size_t size() const noexcept {
-    return list_ ? static_cast<std::size_t>(PyList_GET_SIZE(list_.ptr())) : 0;
-  }
+/// Python objects that are let go together. Copies share them, and are empty afterwards. Use it
+/// with the GIL.
+class held_objects {
+ public:
+  struct entry;
+
+  void add(py::handle object);
+  [[nodiscard]] std::size_t size() const noexcept;
+
+  /// Null once it is empty.
+  [[nodiscard]] py::handle first() const noexcept;
 
   /// Lets go of those at some positions, which the caller must hold too.
   void remove(std::size_t first, std::size_t last) const noexcept;
 
-  /// Lets go now. Only for work that is known to be over.
-  void clear() const noexcept;
+  /// An owner that any thread may drop, which queues the objects. Once any have been added, make
+  /// exactly one. `stream` is the one whose work needs them.
+  [[nodiscard]] sc::owner to_owner(sc::stream_handle stream = nullptr) const noexcept;
 
-  /// An owner that any thread may drop, which then clears the bundle. Make only one.
-  [[nodiscard]] sc::owner to_owner() const;
+  /// Whether that owner has been dropped.
+  [[nodiscard]] bool queued() const noexcept;
+
+  /// Lets go now. Only for work that is known to be over.
+  void let_go() const noexcept;
 
  private:
-  py::object list_;
+  friend class release_queue;
+
+  [[nodiscard]] entry* find() const noexcept;
+
+  entry* entry_{};
+  std::uint64_t serial_{};  // Entries are reused.
 };
 
 /// A reference that any thread may drop, with or without the GIL.
 class portable_reference {
  public:
-  explicit portable_reference(py::handle object);
+  explicit portable_reference(py::handle object) {
+    held_.add(object);
+    owner_ = held_.to_owner();
+  }
 
   /// Null after `clear`.
-  [[nodiscard]] py::handle get() const noexcept;
+  [[nodiscard]] py::handle get() const noexcept { return held_.first(); }
 
   /// Lets go now, for all copies.
-  void clear() const noexcept;
+  void clear() const noexcept { held_.let_go(); }
 
  private:
-  sc::owner list_;
+  held_objects held_;
+  sc::owner owner_;
 };
 
-/// Does on this thread the queued releases that destroy nothing. In a busy loop that is all of
-/// them, and the release thread then never has to take the GIL.
-void sweep_releases();
+/// Lets go of the queued objects that others hold too. In a loop of calls that is all of them, and
+/// the release thread then never has to take the GIL.
+void let_go_of_shared_objects() noexcept;
 
-/// Does all the queued releases on this thread, with their finalizers.
-void release_now();
+/// Lets go of what is queued, with its finalizers: all of it, or that of one stream's work.
+void let_go_of_queued_objects(sc::stream_handle stream = nullptr);
 
-/// Runs `chore` on the release thread, with the GIL. The caller needs none.
-void add_chore(std::function<void()> chore);
-
-/// Bundles and chores that the release thread has yet to finish.
+/// The entries that have yet to be let go.
 [[nodiscard]] std::size_t releases_pending() noexcept;
+
+/// Dropping a buffer, or a loan of one, records events on its consumers' streams. Any thread may
+/// call these, with or without the GIL. Events that have to be put off are recorded at the right
+/// thread's next call, or by the main thread as soon as it runs Python code.
+void drop(sc::buffer unused) noexcept;
+void drop(sc::owner loan) noexcept;
+
+/// Records the events that were left to this thread.
+void settle_dropped_buffers();
 
 /// Not by `threading`, which some versions refuse once the main thread has ended.
 void start_release_thread();

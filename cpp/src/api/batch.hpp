@@ -1,0 +1,36 @@
+#pragma once
+
+#include "execute/run.hpp"
+
+// Each looks its operands up, checks them and adds their steps to a plan.
+namespace streamcopy::detail {
+
+void plan_copy(plan& out, const view& dst, const view& src, stream_call& call,
+               const call_facts& facts, access writes = access::write);
+
+enum class destinations : std::uint8_t {
+  anywhere,
+  padded,  ///< As for `batch_options::padded_destinations`.
+  fresh,   ///< That too, and they are new memory, which overlaps nothing.
+};
+
+void plan_batch(plan& out, std::span<const view> dsts, std::span<const view> srcs,
+                stream_call& call, const call_facts& facts,
+                destinations where = destinations::anywhere);
+
+/// The device whose default stream is meant.
+[[nodiscard]] std::optional<int> implied_device(stream_ref stream, std::span<const view> dsts,
+                                                std::span<const view> srcs);
+
+/// Runs `planner` under some batch options.
+template <class Planner>
+transfer run_batch(stream_call& call, const call_facts& facts, batch_options& options,
+                   const char* name, Planner planner) {
+  call_terms terms = terms_from(options);
+  return plan_and_run(call, facts, terms, name, [&](plan& out, const call_facts& known) {
+    planner(out, known);
+    for (const buffer_id each : options.kept) out.uses.add(each.state, access::hold);
+  });
+}
+
+}  // namespace streamcopy::detail

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "kernels/bodies.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace streamcopy::detail {
+
+/// Each is a module, loaded when it is first needed.
+enum class kernel_set : std::uint8_t { copy, add };
+
+struct kernel_id {
+  kernel_set set;
+  std::uint8_t position;
+};
+
+#define STREAMCOPY_NAME(name, Arguments) #name,
+inline constexpr std::array copy_kernel_names{STREAMCOPY_COPY_KERNELS(STREAMCOPY_NAME)};
+inline constexpr std::array add_kernel_names{STREAMCOPY_ADD_KERNELS(STREAMCOPY_NAME)};
+#undef STREAMCOPY_NAME
+
+consteval kernel_id kernel_named(std::string_view name) {
+  const auto position_in = [&](const auto& names) {
+    return static_cast<std::uint8_t>(std::ranges::find(names, name) - names.begin());
+  };
+  return position_in(copy_kernel_names) < copy_kernel_names.size()
+             ? kernel_id{kernel_set::copy, position_in(copy_kernel_names)}
+             : kernel_id{kernel_set::add, position_in(add_kernel_names)};
+}
+
+// The kernel that takes a type of arguments.
+#define STREAMCOPY_DEFINE(name, Arguments) \
+  constexpr kernel_id kernel_for(const kernels::Arguments&) noexcept { return kernel_named(#name); }
+STREAMCOPY_COPY_KERNELS(STREAMCOPY_DEFINE)
+STREAMCOPY_ADD_KERNELS(STREAMCOPY_DEFINE)
+#undef STREAMCOPY_DEFINE
+
+}  // namespace streamcopy::detail

@@ -1,0 +1,131 @@
+#pragma once
+
+#include "api/transfers.hpp"
+#include "interop/operand.hpp"
+
+namespace bindings {
+
+enum class use : std::uint8_t {
+  read,
+  write,
+  watch,  ///< Read in place, and later: it cannot be converted or let go.
+};
+
+/// Whether a call waits for each operand's own stream.
+enum class producers : std::uint8_t { ignored, waited_for };
+
+/// What the core needs of a call. The options take `held`.
+struct core_arguments {
+  sc::stream_ref stream;
+  sc::owner held;
+  std::span<const sc::dependency> after;
+  std::span<const sc::buffer_id> kept;
+  bool wait_producer;
+
+  [[nodiscard]] sc::copy_options for_copy(sc::read_mode read) {
+    return {read, std::move(held), after, wait_producer};
+  }
+  [[nodiscard]] sc::batch_options for_batch(sc::batch_options options) {
+    options.held = std::move(held);
+    options.after = after;
+    options.kept = kept;
+    options.wait_producer = wait_producer;
+    return options;
+  }
+};
+
+/// One call from Python: its stream, what it holds and what it waits for. Offer every operand, then
+/// add them, then run. The operands must stay where they are until then.
+class python_call {
+ public:
+  python_call(py::handle stream, producers ordering);
+  ~python_call();
+  python_call(const python_call&) = delete;
+  python_call& operator=(const python_call&) = delete;
+
+  /// For a call that cannot be captured: `None` never means a library's capturing stream.
+  void stay_outside_captures() noexcept { may_join_capture_ = false; }
+
+  /// If the caller named no stream, the first operand that has one decides.
+  void offer(const operand& candidate);
+  void offer(py::handle anything);
+  void offer(const python_stream& candidate);
+
+  void add(operand& used, use how);
+
+  /// Waits for all that another stream has queued.
+  void wait_for(sc::stream_ref other, std::optional<int> device);
+
+  /// Makes the streams that it waited for wait in turn, once it has run.
+  void make_producers_wait();
+
+  /// Holds any object, with its buffer export or its storage.
+  void keep(py::handle anything);
+
+  /// Holds just the object.
+  void hold(py::handle object) { held_.add(object); }
+
+  [[nodiscard]] const python_stream& stream();
+
+  [[nodiscard]] bool capturing();
+
+  /// Runs `work(core_arguments&)` without the GIL.
+  template <class Work>
+  sc::transfer run(const Work& work) {
+    const sc::stream_ref on = stream().handle;
+    has_run_ = true;
+    core_arguments terms{on, held_.to_owner(on.get()), after_, kept_,
+                         ordering_ == producers::waited_for};
+    sc::transfer result = without_gil([&] { return work(terms); });
+    record(result);
+    return result;
+  }
+
+  /// The same, as a `Transfer`.
+  template <class Work>
+  py::object start(const Work& work) {
+    return to_python(run(work));
+  }
+  [[nodiscard]] py::object to_python(sc::transfer done) const {
+    return make_transfer(std::move(done), held_);
+  }
+
+  /// Wraps a buffer that `run` has filled.
+  [[nodiscard]] py::object make_result(sc::buffer filled, array_type type);
+
+  /// Runs `work(stream)` without the GIL, for a call that queues nothing.
+  template <class Work>
+  auto look(const Work& work) {
+    return without_gil([&, handle = stream().handle] { return work(handle); });
+  }
+
+ private:
+  struct added {
+    const operand* what;
+    std::size_t first_held;
+    std::size_t last_held;
+  };
+
+  bool orders_producers();
+  void record(const sc::transfer& result);
+
+  std::optional<python_stream> stream_;
+  bool may_join_capture_;
+  library_id asked_already_{};
+  producers ordering_;
+  std::optional<bool> capturing_;
+  bool captured_{};
+  bool has_run_{};
+  held_objects held_;
+  inline_vector<sc::dependency, 2> after_;
+  inline_vector<added, 2> added_;
+  std::vector<sc::buffer_id> kept_;
+  inline_vector<device_array*, 2> ours_;
+};
+
+[[nodiscard]] sc::read_mode to_read_mode(py::handle read);
+
+/// From a `wait_producer` argument.
+[[nodiscard]] producers to_ordering(py::handle wait_producer);
+
+}  // namespace bindings

@@ -1,8 +1,0 @@
-"""The workloads and the method that `streamcopy bench` and `benchmarks/` share."""
-
-from streamcopy._bench.headline import beside_plain_call, headline
-from streamcopy._bench.method import report
-from streamcopy._bench.peers import find_peers
-from streamcopy._bench.programs import in_a_program
-
-__all__ = ["beside_plain_call", "find_peers", "headline", "in_a_program", "report"]

@@ -1,0 +1,1 @@
+"""The settings, and the tuning profiles that store them."""

@@ -1,0 +1,59 @@
+"""How the bindings read other libraries' objects.
+
+What is particular to one array library is in that library's module. Only `like` imports a library.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from streamcopy._interop import arrow, cuda_core, cupy, jax, numba, pandas, polars, torch
+from streamcopy._interop.base import Library, Traits
+
+_ALL: tuple[Library, ...] = (
+    torch.Torch(),
+    cupy.CuPy(),
+    jax.Jax(),
+    numba.Numba(),
+    cuda_core.CudaCore(),
+    arrow.Arrow(),
+    pandas.Pandas(),
+    polars.Polars(),
+)
+_WITH_STREAMS = _ALL[:3]
+_WITH_CURRENT_STREAMS = _ALL[:2]
+_UNKNOWN = Library()
+
+BY_NAME = dict(zip(("torch", "cupy", "jax"), _ALL, strict=False))
+"""Those that `like` can name."""
+
+
+def library_of(kind: type) -> Library:
+    return next((each for each in _ALL if each.owns(kind)), _UNKNOWN)
+
+
+def traits_of(kind: type) -> Traits:
+    if torch.is_stream(kind):
+        return Traits(stream_attribute="cuda_stream")
+    return library_of(kind).traits(kind)
+
+
+def stream_getter(position: int) -> Callable[[int], Any] | None:
+    return _WITH_CURRENT_STREAMS[position].stream_getter()
+
+
+def current_streams(device: int) -> list[tuple[int, object]]:
+    """Each one's handle, and the object that keeps it or None. Device -1 is the current one."""
+    found = []
+    for each in _WITH_CURRENT_STREAMS:
+        if each.module in sys.modules and (stream := each.current_stream(device)):
+            found.append(stream)
+    return found
+
+
+def owner_of(handle: int, device: int) -> object:
+    """True for a stream that is never destroyed, the object that keeps another, or None."""
+    for each in _WITH_STREAMS:
+        if each.module in sys.modules and (owner := each.owner_of(handle, device)) is not None:
+            return owner
+    return None

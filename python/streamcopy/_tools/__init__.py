@@ -1,0 +1,1 @@
+"""The `streamcopy` command, its benchmarks and the tuner."""

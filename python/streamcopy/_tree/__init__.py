@@ -1,0 +1,1 @@
+"""The calls that move nested containers of arrays."""

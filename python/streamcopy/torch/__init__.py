@@ -1,0 +1,106 @@
+"""`add_rows` in place of PyTorch's CUDA `scatter_add` and `index_add`, where it gains."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from streamcopy._types import CudaError
+from streamcopy.torch import _aten_rows
+
+__all__ = ["disable", "enable", "enabled"]
+
+_KEY = "CUDA"
+_LEAST_ELEMENTS = 1 << 23  # Below this, aten has finished before a kernel in Python has begun.
+
+_lock = threading.RLock()
+_library: Any = None
+_switched_on = False
+_blocks = 0
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    packet, _, overload = name.partition(".")
+    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    aten = torch.library.get_kernel(operator, _KEY).call_boxed
+    deterministic = torch._C._get_deterministic_algorithms
+    scatters = name.startswith("scatter")
+    find = _aten_rows.of_scatter_add if scatters else _aten_rows.of_index_add
+    in_place = name.endswith("_")
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def ours(self: Any, dim: int, index: Any, src: Any, alpha: Any = 1, out: Any = None) -> Any:
+        if type(alpha) is not int or alpha != 1:
+            return None
+        try:
+            return _aten_rows.add(find, self if in_place else out, self, dim, index, src)
+        except (CudaError, MemoryError):  # Such as a driver that is too old for our kernels.
+            return None
+
+    def kernel(keys: Any, self: Any, dim: int, index: Any, src: Any, **options: Any) -> Any:
+        if (index if scatters else src).numel() >= _LEAST_ELEMENTS or deterministic():
+            result = ours(self, dim, index, src, **options)
+            if result is not None:
+                return result
+        return aten(keys, self, dim, index, src, **options)
+
+    torch._dynamo.eval_frame.skip_code(kernel.__code__)
+    return kernel
+
+
+def _update() -> None:
+    global _library
+    has_cuda = torch._C._dispatch_has_kernel_for_dispatch_key("aten::scatter_add.out", _KEY)
+    wanted = (_switched_on or _blocks > 0) and has_cuda and torch.version.hip is None
+    if wanted and _library is None:
+        if not hasattr(torch.library, "get_kernel"):
+            raise RuntimeError(f"this needs PyTorch 2.9 or later, but found {torch.__version__}")
+        names = [op + form for op in ("scatter_add", "index_add") for form in ("", "_", ".out")]
+        kernels = {name: _kernel(name) for name in names}
+        _library = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name, kernel in kernels.items():
+                _library.impl(name, kernel, _KEY, with_keyset=True)
+    elif not wanted and _library is not None:
+        _library._destroy()
+        _library = None
+
+
+def _change(switched_on: bool | None = None, blocks: int = 0) -> None:
+    global _switched_on, _blocks
+    with _lock:
+        before = _switched_on, _blocks
+        _switched_on = _switched_on if switched_on is None else switched_on
+        _blocks += blocks
+        try:
+            _update()
+        except BaseException:
+            _switched_on, _blocks = before
+            raise
+
+
+def enable() -> None:
+    """Override the operators for the whole process. Calls that we cannot speed up go to aten.
+
+    PyTorch cannot change an operator while another thread runs it, so call this at start-up.
+    """
+    _change(switched_on=True)
+
+
+def disable() -> None:
+    """Give the operators back to aten, once no `enabled` block is open."""
+    _change(switched_on=False)
+
+
+@contextmanager
+def enabled() -> Iterator[None]:
+    """`enable` for a block. Blocks may nest."""
+    _change(blocks=1)
+    try:
+        yield
+    finally:
+        _change(blocks=-1)

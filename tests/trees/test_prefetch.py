@@ -1,0 +1,320 @@
+"""`prefetch`."""
+
+import itertools
+import queue
+import signal
+import threading
+import time
+import traceback
+import weakref
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+import streamcopy as sc
+from streamcopy._tree import prefetch
+from streamcopy.testing import capture, stall
+from support import driver
+from support.allocators import read_later
+from support.basics import (
+    KIB,
+    MIB,
+    drain,
+    eventually,
+    let_releases_run,
+    pageable_filled,
+    pinned_filled,
+    run_script,
+    stalled_for_a_moment,
+    values_in,
+)
+
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
+
+
+def feeders():
+    return [each for each in threading.enumerate() if each.name == "streamcopy-prefetch"]
+
+
+@pytest.fixture(autouse=True)
+def _no_thread_is_left():
+    yield
+    eventually(lambda: not feeders())
+
+
+def numbered(count=None, nbytes=64):
+    return (pageable_filled(nbytes, i % 256) for i in itertools.islice(itertools.count(), count))
+
+
+def test_order_and_len_are_kept_in_every_epoch():
+    batches = sc.prefetch(list(numbered(9)))
+    assert len(batches) == 9
+    for _ in range(2):
+        assert [values_in(each) for each in batches] == [{i} for i in range(9)]
+    assert [values_in(a) == values_in(b) for a, b in zip(batches, batches, strict=True)] == [
+        True
+    ] * 9
+    assert list(sc.prefetch([])) == []
+    with pytest.raises(TypeError, match="has no len"):
+        len(sc.prefetch(numbered()))
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_it_takes_depth_batches_ahead_and_no_more(depth):
+    taken = []
+    epoch = iter(sc.prefetch((taken.append(each) or each for each in numbered()), depth=depth))
+    for consumed in range(3):
+        eventually(lambda consumed=consumed: len(taken) >= consumed + depth)
+        let_releases_run()
+        assert len(taken) == consumed + depth
+        next(epoch)
+
+
+@pytest.mark.parametrize("make", [pageable_filled, pinned_filled])
+def test_a_loader_may_reuse_its_buffer_and_its_containers(make):
+    def loader():
+        batch = {"x": buffer, "ids": [0]}
+        for i in range(4):
+            buffer[:], batch["ids"][0] = i, i
+            yield batch
+
+    buffer = make(64, 0)
+    batches = sc.prefetch(type("Loader", (), {"__iter__": lambda _: loader()})(), depth=4)
+    list(batches)
+    with stall(batches._streams[0]):
+        epoch = iter(batches)
+        time.sleep(0.1)  # For the loader to run ahead, if it is let.
+    assert [(values_in(each["x"]), each["ids"]) for each in epoch] == [({i}, [i]) for i in range(4)]
+
+
+def test_a_loader_may_reuse_a_buffer_on_the_device(stream):
+    def loader():
+        for each in numbered(5):
+            sc.memcpy_async(buffer.ptr, each.ctypes.data, 64, stream)
+            yield buffer
+
+    buffer = sc.device_empty(64, stream=stream)
+    assert [values_in(each) for each in list(sc.prefetch(loader()))] == [{i} for i in range(5)]
+
+
+def test_the_current_stream_waits_for_the_upload(allocator):
+    batches = sc.prefetch(list(numbered(3)), like=allocator.like)
+    list(batches)
+    with stall(batches._streams[0]):
+        seen = [read_later(allocator, each) for each in batches]
+        let_releases_run()
+    drain(allocator.stream)
+    assert [set(each.tolist()) for each in seen] == [{0}, {1}, {2}]
+
+
+def test_a_batch_outlasts_the_work_that_was_queued_on_it(allocator):
+    batches = sc.prefetch(list(numbered(12)), like=allocator.like)
+    list(batches)
+    with stall(allocator.stream):
+        seen = [read_later(allocator, each) for each in batches]
+    drain(allocator.stream)
+    assert [set(each.tolist()) for each in seen] == [{i} for i in range(12)]
+
+
+def test_a_dense_layout_is_kept(allocator):
+    source = np.arange(6, dtype="f4").reshape(2, 3)
+    [(dense, gaps)] = sc.prefetch([(source.T, source[:, ::2])], like=allocator.like)
+    [ours] = sc.prefetch([source.T])
+    assert [allocator.describe(each)[1] for each in (dense, gaps)] == [(4, 12), (8, 4)]
+    assert sc.to_host(dense).tolist() == sc.to_host(ours).tolist() == source.T.tolist()
+    assert sc.to_host(gaps).tolist() == [[0, 2], [3, 5]]
+
+
+def test_the_thread_and_its_loader_spare_a_capture(stream):
+    def loader():
+        assert capturing.wait(20)
+        with driver.managed(KIB):  # As a loader that pins its batches calls CUDA.
+            pass
+        yield from numbered(2, 3 * MIB)
+        ended.set()
+
+    capturing, ended, device = threading.Event(), threading.Event(), sc.device_empty(1)
+    epoch = iter(sc.prefetch(loader(), depth=3))
+    with capture(stream) as graph:
+        sc.copy(device, b"\7", stream)
+        capturing.set()
+        assert ended.wait(20)
+    graph.launch()
+    assert [values_in(each) for each in (device, *epoch)] == [{7}, {0}, {1}]
+
+
+def test_a_batch_that_is_taken_inside_a_capture_arrives_at_each_launch(allocator):
+    source = pageable_filled(64, 1)
+    batches = sc.prefetch([source], like=allocator.like)
+    list(batches)
+    source[:] = 7
+    with stalled_for_a_moment(batches._streams[0]):
+        epoch = iter(batches)
+        with allocator.graph() as replay:
+            batch = next(epoch)
+        replay()
+        drain(0)
+    drain(allocator.stream)
+    assert values_in(batch) == {7}
+
+
+def test_the_loaders_error_arrives_at_its_place_with_its_traceback():
+    def broken_loader():
+        yield from numbered(2)
+        raise KeyError("no such sample")
+
+    epoch = iter(sc.prefetch(broken_loader(), depth=4))
+    eventually(lambda: not feeders())
+    assert [values_in(next(epoch)) for _ in range(2)] == [{0}, {1}]
+    with pytest.raises(KeyError, match="no such sample") as caught:
+        next(epoch)
+    assert traceback.extract_tb(caught.tb)[-1].name == "broken_loader"
+    assert list(epoch) == []
+
+
+def by_break(batches):
+    for _ in batches:
+        break
+
+
+def by_close(batches):
+    with batches:
+        epoch = iter(batches)
+        next(epoch)
+    assert list(epoch) == []
+    return epoch
+
+
+def by_an_error(batches):
+    with pytest.raises(ZeroDivisionError) as caught:  # noqa: PT012
+        for _ in batches:
+            del _
+            raise ZeroDivisionError
+    return caught
+
+
+@pytest.mark.usefixtures("settled")
+@pytest.mark.parametrize("leave", [by_break, by_close, by_an_error])
+def test_leaving_early_leaves_nothing(leave):
+    class Loader:
+        def __iter__(self):
+            iterator = numbered(nbytes=MIB)
+            self.watch = weakref.ref(iterator)
+            return iterator
+
+    before, loader = sc.stats().device_in_use, Loader()
+    batches = sc.prefetch(loader)
+    _kept = leave(batches)
+    assert (feeders(), loader.watch()) == ([], None)
+    eventually(lambda: sc.stats().device_in_use == before)
+
+
+def test_ctrl_c_ends_the_wait_for_a_loader_that_is_stuck(monkeypatch):
+    monkeypatch.setattr(prefetch, "_PATIENCE_S", 0.01)
+    requests = queue.Queue()
+    epoch = iter(sc.prefetch(iter(requests.get, None)))
+    main = threading.get_ident()
+    threading.Timer(0.05, signal.pthread_kill, [main, signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        next(epoch)
+    requests.put([np.ones(1)])
+    eventually(lambda: not feeders())
+    assert list(epoch) == []
+
+
+def test_a_second_epoch_takes_over_an_only_iterator():
+    batches = sc.prefetch(numbered(), depth=1)
+    first, second = iter(batches), iter(batches)
+    assert values_in(next(second)) <= {0, 1}
+    with pytest.raises(RuntimeError, match="a newer epoch"):
+        next(first)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "text"),
+    [
+        ({"batches": 3}, TypeError, "batches is a int"),
+        ({"depth": 0}, ValueError, "depth is 0"),
+        ({"depth": 1.5}, TypeError, "depth is 1.5"),
+        ({"like": "numpy"}, ValueError, "no arrays on a GPU"),
+        ({"device": "cpu"}, ValueError, "device is 'cpu'"),
+        ({"device": -1}, ValueError, "device is -1"),
+        ({"device": 99}, ValueError, "99"),
+    ],
+)
+def test_bad_arguments_are_refused(options, error, text):
+    with pytest.raises(error, match=text):
+        iter(sc.prefetch(**{"batches": [], **options}))
+
+
+@pytest.mark.simulator
+def test_each_rank_keeps_to_its_own_device():
+    script = """
+        from streamcopy import _core
+        def loader():
+            yield np.ones(MIB), _core.current_device()
+        def rank():
+            print([(x.device, seen) for x, seen in sc.prefetch(loader())], end=" ")
+        _core.run_on_device(1, rank)
+        print([(x.device, seen) for x, seen in sc.prefetch(loader(), device="cuda:1")])
+        print(bin(simulator.knob("contexts")))
+    """
+    assert run_script(script, STREAMCOPY_SIM_DEVICES=2) == "[(1, 1)] [(1, 1)]\n0b10"
+
+
+DATA_LOADER = """
+import multiprocessing, torch, warnings
+warnings.simplefilter("ignore")
+data = [{"x": torch.full((3, 8), float(i)), "y": i, "name": str(i)} for i in range(40)]
+loader = torch.utils.data.DataLoader(data, 4, num_workers=2, **options)
+batches = sc.prefetch(loader)
+for epoch in range(3):
+    labels = []
+    for batch in batches:
+        assert torch.is_tensor(batch["x"]) == torch.cuda.is_available()
+        assert sc.to_host(batch["x"])[:, 0, 0].tolist() == list(map(int, batch["name"]))
+        labels += sc.to_host(batch["y"]).tolist()
+        if epoch == 1:
+            break
+    assert labels == list(range(4 if epoch == 1 else 40))
+    print(len(multiprocessing.active_children()), end=" ")
+unfinished = iter(batches)
+next(unfinished)
+"""
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    ("options", "workers"),
+    [
+        ({}, "0 0 0"),
+        ({"persistent_workers": True}, "2 2 2"),
+        pytest.param({"pin_memory": True}, "0 0 0", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_data_loader_with_forked_workers(options, workers):
+    assert run_script(f"options = {options}" + DATA_LOADER) == workers
+
+
+@needs_torch
+@pytest.mark.gpu
+def test_a_distributed_training_loop(tmp_path):
+    script = f"""
+        import torch, torch.distributed as dist, warnings
+        warnings.simplefilter("ignore")
+        torch.cuda.set_device(0)
+        dist.init_process_group("nccl", "file://{tmp_path}/store", rank=0, world_size=1)
+        data = torch.randn(64, 8)
+        sampler = torch.utils.data.DistributedSampler(data)
+        loader = torch.utils.data.DataLoader(data, 8, sampler=sampler, num_workers=1)
+        def train(batches):
+            torch.manual_seed(0)
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1).cuda())
+            for batch in batches:
+                model(batch).square().sum().backward()
+            return model.module.weight.grad
+        print(torch.equal(train(sc.prefetch(loader)), train(each.cuda() for each in loader)))
+        dist.destroy_process_group()
+    """
+    assert run_script(script, NCCL_SOCKET_IFNAME="lo", NCCL_DEBUG=None) == "True"
