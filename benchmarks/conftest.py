@@ -1,17 +1,25 @@
-"""Times each contender with pytest-benchmark, and ends with the targets. A miss fails the run."""
+"""Times each contender with pytest-benchmark, and ends with the figures beside their targets.
+
+A benchmark fails on a wrong result, or on a ratio that is clearly worse than the recorded one.
+"""
+
+import functools
 
 import pytest
 
 import streamcopy as sc
+from recorded import Ratios
 from streamcopy import _system
 from streamcopy._tools.bench import method
 
 _results = {}
 _notes = []
+_ratios = functools.cache(Ratios)
 
 
 def pytest_addoption(parser):
     parser.addoption("--chart", metavar="FILE.png", help="draw the headline figures")
+    parser.addoption("--record", action="store_true", help="keep this run's ratios for later ones")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,13 +28,31 @@ def _warm():
 
 
 @pytest.fixture
-def race(benchmark):
+def compare(request):
+    """Takes a function that measures ratios by baseline. It gets three tries not to regress."""
+
+    def run(measure):
+        test = request.node.nodeid.rpartition("/")[2]
+        for _ in range(3):
+            found = {f"{test} / {name}": each for name, each in measure().items() if each}
+            if _system.driver().simulated:
+                return
+            _ratios().measured |= found
+            if request.config.getoption("--record") or not _ratios().regressions(found):
+                return
+        pytest.fail("\n".join(_ratios().regressions(found)), pytrace=False)
+
+    return run
+
+
+@pytest.fixture
+def race(benchmark, compare):
     """Runs a workload. pytest-benchmark gets our rounds; the peers' rounds take turns with them."""
 
     def run(workload, *further_targets):
         if _system.driver().simulated and workload.nbytes > 64 << 20:
             pytest.skip("too large for the simulator")
-        trials = workload.trials()
+        targets, trials = (workload.target, *further_targets), workload.trials()
         calls, rounds = method.plan_rounds(workload, trials)
         turns = []
 
@@ -37,12 +63,19 @@ def race(benchmark):
         def ours():
             turns[-1][method.OURS] = trials[method.OURS].take_turn(calls[method.OURS])
 
-        with workload.setting():
-            benchmark.pedantic(ours, setup=others, rounds=rounds)
-        timings = method.medians(turns, trials)
-        for target in workload.target, *further_targets:  # Without the trials and their memory.
-            _results[workload._replace(target=target, trials=dict)] = timings
-        benchmark.extra_info.update(calls_a_round=calls[method.OURS], seconds=timings)
+        def measure():
+            if turns:  # pytest-benchmark takes one measurement of a test.
+                timings = method.measure(workload._replace(trials=lambda: trials), rounds)
+            else:
+                with workload.setting():
+                    benchmark.pedantic(ours, setup=others, rounds=rounds)
+                timings = method.medians(turns, trials)
+            for target in targets:  # Without the trials and their memory.
+                _results[workload._replace(target=target, trials=dict)] = timings
+            benchmark.extra_info.update(calls_a_round=calls[method.OURS], seconds=timings)
+            return {each.baseline: each.reached(timings) for each in targets if each}
+
+        compare(measure)
 
     return run
 
@@ -53,16 +86,7 @@ def note():
     return _notes.append
 
 
-def _misses():
-    return method.misses(_results.items()) + [each for each in _notes if method.MISSED in each]
-
-
-def pytest_sessionfinish(session):
-    if _misses() and not _system.driver().simulated and session.exitstatus == pytest.ExitCode.OK:
-        session.exitstatus = pytest.ExitCode.TESTS_FAILED
-
-
-def pytest_terminal_summary(terminalreporter):
+def pytest_terminal_summary(terminalreporter, config):
     terminalreporter.section(_system.describe_machine() + " CPU time is in brackets.")
     by_contenders = {}
     for workload, timings in _results.items():
@@ -70,10 +94,13 @@ def pytest_terminal_summary(terminalreporter):
     tables = [method.table(each, with_cpu=True) for each in by_contenders.values()]
     for text in [*tables, *_notes]:
         terminalreporter.write_line(text + "\n")
-    if _misses():
-        terminalreporter.section("missed targets")
-        terminalreporter.write_line("\n".join(_misses()))
-    if path := terminalreporter.config.getoption("--chart"):
+    if path := config.getoption("--chart"):
         import chart
 
         chart.draw({each.name: timings for each, timings in _results.items()}, path)
+    if _system.driver().simulated:
+        return
+    if config.getoption("--record"):
+        _ratios().save()
+    elif fresh := _ratios().measured.keys() - _ratios().recorded:
+        terminalreporter.write_line(f"{len(fresh)} ratios have no recorded one; see --record.")

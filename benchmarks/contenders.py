@@ -1,8 +1,31 @@
 import functools
+import statistics
+import time
 
 import pytest
 
 from streamcopy._tools.bench import find_peers
+from streamcopy._tools.bench.method import Timing, Trial
+
+
+class HostTime(Trial):
+    """The median time that a call takes to return. The stream drains between calls."""
+
+    @classmethod
+    def of(cls, trial, before):
+        return cls(**vars(trial) | {"before": before})
+
+    def measure(self, calls):
+        times, call = [], self.call
+        with self.scope():
+            for _ in range(calls):
+                if self.before:
+                    self.before()
+                start = time.perf_counter()
+                call()
+                times.append(time.perf_counter() - start)
+                self.drain()
+        return Timing(*[statistics.median(times)] * 2)
 
 
 @functools.cache

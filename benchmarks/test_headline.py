@@ -1,9 +1,12 @@
 """The tables that `streamcopy bench` prints."""
 
+import pytest
+
 from contenders import each_of, peers
 from streamcopy._tools.bench import headline, in_a_program
 
 
+@pytest.mark.headline
 @each_of(headline(peers()[0]))
 def test_headline(workload, race):
     race(workload)

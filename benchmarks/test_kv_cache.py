@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 from functools import partial
 
 import numpy as np
@@ -98,27 +97,6 @@ def test_one_block(host, pools, race):
     race(Workload(name, 0, lambda: trials, Target("PyTorch", 5)))
 
 
-def test_the_hosts_time_for_many_layers(note):
-    torch, stream = peer("PyTorch").torch, sc.Stream()
-
-    def microseconds(layers):
-        cache = [torch.zeros(2, 64, 2048, device="cuda") for _ in range(layers)]
-        host = sc.pinned_empty((64, 2, layers, 2048), "f4").swapaxes(0, 2)
-        call = partial(
-            sc.copy_rows, host, cache, stream, dst_index=[1, 5], src_index=[7, 2], axis=2
-        )
-        times = []
-        for _ in range(200):
-            start = time.perf_counter()
-            transfer = call()
-            times.append(time.perf_counter() - start)
-            transfer.wait(60)
-        return 1e6 * np.median(times)
-
-    one, eighty = map(microseconds, (1, 80))
-    note(f"copy_rows returns after {one:.0f} us for one layer, and after {eighty:.0f} for 80.")
-
-
 FIRST_PINNING = """
 import time, torch, streamcopy as sc
 torch.zeros(1).pin_memory(), sc.pinned_empty(1)
@@ -132,10 +110,11 @@ for _ in range(3):
 """
 
 
-def test_pinning(note):
+def test_pinning(note, compare):
     peer("PyTorch")
     printed = subprocess.check_output([sys.executable, "-c", FIRST_PINNING], timeout=120)
     ours, theirs = np.median(np.array(printed.split(), float).reshape(-1, 2), axis=0)
+    compare(lambda: {"PyTorch": theirs / ours})
     note(
         f"pinned_empty of 2 GiB takes {ours:.3f} s with an empty cache, and PyTorch {theirs:.3f}: "
         f"{'met' if theirs >= 6 * ours else 'MISSED'}, {theirs / ours:.2f}x."

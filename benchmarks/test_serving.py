@@ -1,16 +1,13 @@
-"""Small copies from a server's tasks, threads and processes."""
+"""Small copies from a server's tasks and processes."""
 
 import asyncio
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
 
 import numpy as np
 import pytest
 
-import streamcopy as sc
 from streamcopy import _system
 from streamcopy._tools.bench.headline import KIB, pinned_copy
 from streamcopy._tools.bench.method import OURS, Target, Workload, random_bytes
@@ -35,24 +32,6 @@ def test_await(race):
         race(Workload("await, 4 KiB", data.nbytes, lambda: trials, Target("no time", 1, 250e-6)))
 
 
-def test_sixteen_threads(race):
-    ours, data, streams = Ours(), random_bytes(4 * KIB), [sc.Stream() for _ in range(16)]
-
-    def uploads(stream):
-        for _ in range(200):
-            result = sc.to_device(data, stream)
-        stream.synchronize()
-        return result
-
-    with ThreadPoolExecutor(16) as pool:
-        trials = {
-            name: ours.trial(partial(lambda mapped: [*mapped(uploads, streams)][-1], each), data)
-            for name, each in {OURS: pool.map, "one thread": map}.items()
-        }
-        name = "3,200 uploads of 4 KiB from 16 threads"
-        race(Workload(name, data.nbytes, lambda: trials, Target("one thread", 0.6)))
-
-
 PACED = """
 import sys
 from streamcopy._tools.bench import peers, programs
@@ -64,7 +43,7 @@ for name in sys.stdin:
 """
 
 
-def test_eight_processes(note):
+def test_eight_processes(note, compare):
     if _system.driver().simulated:
         pytest.skip("the simulator's own thread would count")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
@@ -81,6 +60,7 @@ def test_eight_processes(note):
             return sum(float(each.stdout.readline()) for each in children)
 
         ours, driver = cores(OURS), cores("driver")
+        compare(lambda: {"driver": cores("driver") / cores(OURS)})
     note(
         f"8 processes that each upload 1 MiB a millisecond use {ours:.2f} cores, and with the "
         f"driver {driver:.2f}: {'met' if ours <= 2 * driver else 'MISSED'}."

@@ -86,7 +86,7 @@ def headline(peers: Sequence[Library]) -> list[Workload]:
     upload, download = "to_device, {} pageable", "download into {} pageable"
     return [
         row(upload, to_device_trials, 4 * KIB, Target(BEST_PEER, 2)),
-        row("copy, {} pinned", _pinned_upload, 4 * KIB, Target(BEST_PEER, 0.9)),
+        row("copy, {} pinned", _pinned_upload, 4 * KIB, Target(BEST_PEER, 1)),
         row(upload, to_device_trials, MIB, Target(BEST_PEER, 1)),
         row(upload, to_device_trials, 16 * MIB, Target(BEST_PEER, 1.25)),
         row(upload, to_device_trials, 256 * MIB, Target(LIMIT, 0.8)),

@@ -110,15 +110,20 @@ class Target(NamedTuple):
         allowance = f" + {self.allowance_s * 1e6:.1f} us" if self.allowance_s else ""
         return f"{self.factor:.3g}x {self.baseline}{allowance}{' in CPU time' * self.of_cpu}"
 
-    def verdict(self, timings: Mapping[str, Timing]) -> str:
+    def reached(self, timings: Mapping[str, Timing]) -> float | None:
+        """Our speed over the baseline's, if there is one to judge by."""
         seconds = {name: each[self.of_cpu] for name, each in timings.items()}
         peers = [value for name, value in seconds.items() if name not in (OURS, LIMIT)]
         baseline = (
             min(peers, default=0) if self.baseline == BEST_PEER else seconds.get(self.baseline)
         )
         if not (baseline or self.allowance_s) or not seconds[OURS] or _system.driver().simulated:
+            return None
+        return ((baseline or 0) + self.allowance_s) / seconds[OURS]
+
+    def verdict(self, timings: Mapping[str, Timing]) -> str:
+        if (reached := self.reached(timings)) is None:
             return "not judged"
-        reached = ((baseline or 0) + self.allowance_s) / seconds[OURS]
         return f"{'met' if reached >= self.factor else MISSED}, {reached:.2f}x"
 
 
