@@ -4,8 +4,11 @@ import time
 
 import pytest
 
+from streamcopy._config import settings
 from streamcopy._tools.bench import find_peers
 from streamcopy._tools.bench.method import Timing, Trial
+
+without_the_batch_call = functools.partial(settings.overridden, {"use_batch": 0})
 
 
 class HostTime(Trial):

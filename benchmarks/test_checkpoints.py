@@ -60,7 +60,7 @@ def test_loading(weights, tmp_path, race, note):
 
 
 @pytest.mark.parametrize("route", ["a snapshot on the device", "pinned memory"])
-def test_saving(route, weights, monkeypatch, note):
+def test_saving(route, weights, monkeypatch, note, compare):
     torch, expected = peer("PyTorch").torch, checksums(weights)
     if route == "pinned memory":
         monkeypatch.setattr(downloads, "LEAST_SNAPSHOT_BYTES", 1 << 62)
@@ -84,6 +84,7 @@ def test_saving(route, weights, monkeypatch, note):
     pinned, device = sc.pinned_empty(sum(SIZES), "u2"), sc.device_empty(sum(SIZES), "u2")
     link = min(milliseconds(lambda: sc.copy(pinned, device).wait)[1] for _ in range(3))
     theirs = milliseconds(lambda: lambda: [each.cpu() for each in weights.values()])[1]
+    compare(lambda: {"limit": link / save()[0]})
     note(
         f"save 2 GB through {route}: the stream is free after {free:.1f} ms, and the values have "
         f"arrived after {whole:.0f}; with empty caches, {first[0]:.0f} and {first[1]:.0f}. The "

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import streamcopy as sc
-from contenders import peer, peers
+from contenders import peer, peers, without_the_batch_call
 from shuffles import DIRECTIONS, Shuffle
 from streamcopy import _system
-from streamcopy._config import settings
 from streamcopy._tools.bench.headline import KIB, MIB, bare_copy
 from streamcopy._tools.bench.method import (
     BEST_PEER,
@@ -130,7 +129,6 @@ def test_to_device_batch(race):
     )
 
 
-without_the_batch_call = partial(settings.overridden, {"use_batch": 0})
 SHAPES = [
     (count, nbytes)
     for count in ((1, 16) if SIMULATED else (1, 2, 3, 4, 8, 16, 128, 1000, 10_000, 100_000))

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import streamcopy as sc
-from contenders import HostTime, peer
+from contenders import HostTime, peer, without_the_batch_call
 from streamcopy._system import format_size
 from streamcopy._tools.bench.headline import KIB, MIB, pinned_copy
 from streamcopy._tools.bench.method import BEST_PEER, OURS, Target, Workload, random_bytes
@@ -81,6 +81,7 @@ def test_two_streams_in_turn(name, race):
         OURS: in_turn([pinned_upload(each, data) for each in ours]),
         "RMM": in_turn([pinned_upload(another(peer("RMM")), data) for _ in ours]),
     }
+    trials["use_batch off"] = dataclasses.replace(trials[OURS], scope=without_the_batch_call)
     title = f"copy, 4 KiB pinned, on two of {name}'s streams in turn"
     race(Workload(title, data.nbytes, lambda: trials, Target("RMM", 1)))
 
@@ -146,6 +147,7 @@ def test_rmm_to_device(nbytes, default_stream, race):
         )
         for name, function in functions.items()
     }
+    trials["use_batch off"] = dataclasses.replace(trials[OURS], scope=without_the_batch_call)
     name = f"rmm.to_device, {format_size(nbytes)}{', default stream' * default_stream}"
     race(Workload(name, nbytes, lambda: trials, Target("RMM", 4 if nbytes == 256 * MIB else 1)))
 

@@ -2,7 +2,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
-export PATH="$PWD/.venv/bin:$PATH" PIP_DISABLE_PIP_VERSION_CHECK=1
+export PATH="$PWD/.venv/bin:$PATH" PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_COMPILE=0
 
 # Installs the requirements that pyproject.toml lists under each key, such as "['project']['x']".
 install_listed() {
@@ -23,10 +23,15 @@ has_gpu() {
   python -c "import ctypes; exit(ctypes.CDLL('libcuda.so.1').cuInit(0))" 2>/dev/null
 }
 
-# Builds the C++ tests in build/$1 with the compiler flags $2. The rest goes to CMake.
+# Sets up build/$1, with the C++ tests. The rest goes to CMake.
+configure() {
+  quietly cmake -S . -B "build/$1" -G Ninja -DSTREAMCOPY_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+    -DCMAKE_UNITY_BUILD=ON -Dpybind11_DIR="$(python -m pybind11 --cmakedir)" "${@:2}"
+}
+
+# The same, and builds it with the compiler flags $2.
 build_with() {
-  cmake -S . -B "build/$1" -G Ninja --log-level=WARNING -DSTREAMCOPY_TESTS=ON \
-    -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$2" -DCMAKE_UNITY_BUILD=ON "${@:3}"
+  configure "$1" -DCMAKE_CXX_FLAGS="$2" "${@:3}"
   cmake --build "build/$1" --parallel "$(nproc)" -- --quiet
 }
 

@@ -16,10 +16,10 @@ has_gpu || export STREAMCOPY_DRIVER=sim
   PATH="$scratch/venv/bin" pip install -q --only-binary :all: "$wheel[test]"
   PATH="$scratch/venv/bin" streamcopy demo
 )
-"$scratch/venv/bin/pytest" -q
+"$scratch/venv/bin/pytest" -q -n auto --maxprocesses 6
 
-# The core as part of another CMake project.
+# The core as part of another CMake project, a file at a time.
 install_build_tools
-cmake -S cpp/tests/consumer -B "$scratch/consumer" -G Ninja --log-level=WARNING -DCMAKE_UNITY_BUILD=ON
+cmake -S cpp/tests/consumer -B "$scratch/consumer" -G Ninja --log-level=WARNING
 cmake --build "$scratch/consumer" --parallel "$(nproc)" -- --quiet
 STREAMCOPY_DRIVER=sim "$scratch/consumer/consumer"

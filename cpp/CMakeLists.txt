@@ -6,8 +6,10 @@ foreach(module IN ITEMS copy/copy add/add add/add_sm_90)
   set(ptx_file "${CMAKE_CURRENT_SOURCE_DIR}/src/kernels/${module}.ptx")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${ptx_file}")
   file(READ "${ptx_file}" ptx)
-  file(CONFIGURE OUTPUT generated/${module}.ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"\n" @ONLY)
+  cmake_path(GET module FILENAME name)
+  string(APPEND literals "static const char* const ${name}_ptx = R\"ptx(${ptx})ptx\";\n")
 endforeach()
+file(CONFIGURE OUTPUT generated/ptx.hpp CONTENT "#pragma once\n@literals@" @ONLY)
 
 add_library(streamcopy_internals INTERFACE)
 target_include_directories(streamcopy_internals INTERFACE include src
@@ -56,10 +58,24 @@ install(FILES "${CMAKE_CURRENT_BINARY_DIR}/streamcopy-config-version.cmake"
         DESTINATION lib/cmake/streamcopy)
 
 if(STREAMCOPY_TESTS)
-  find_package(GTest REQUIRED)
+  # An installed GoogleTest, or else its source. Both addresses give the same file.
+  include(FetchContent)
+  FetchContent_Declare(
+    googletest SYSTEM
+    URL https://deb.debian.org/debian/pool/main/g/googletest/googletest_1.12.1.orig.tar.gz
+        https://github.com/google/googletest/archive/refs/tags/release-1.12.1.tar.gz
+    URL_HASH SHA256=81964fe578e9bd7c94dfdb09c8e4d6e6759e19967e397dbea48d1c10e45d0df2
+    FIND_PACKAGE_ARGS NAMES GTest)
+  set(BUILD_GMOCK OFF)
+  set(INSTALL_GTEST OFF)
+  set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
+  FetchContent_MakeAvailable(googletest)
+
   file(GLOB test_sources CONFIGURE_DEPENDS tests/*.cpp)
   add_executable(streamcopy_tests ${test_sources})
-  set_target_properties(streamcopy_tests PROPERTIES UNITY_BUILD OFF)
+  set_target_properties(streamcopy_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+  set_source_files_properties(tests/headers.cpp tests/per_thread_default.cpp
+                              PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_link_libraries(streamcopy_tests PRIVATE streamcopy_objects GTest::gtest_main)
   add_dependencies(streamcopy_tests streamcopy_sim)
 endif()

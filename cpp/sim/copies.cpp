@@ -23,14 +23,14 @@ operand resolve(CUdeviceptr address, std::size_t nbytes) {
 }
 
 /// Only the peer calls copy between two GPUs' pool or mapped memory without access to both.
-void require_access(const stream& lane, const operand& to, const operand& from) {
+void require_access(const stream& target, const operand& to, const operand& from) {
   if (to.range && to.range->read_only) violation("a copy writes to a read-only registration");
   const auto on_a_gpu = [](const operand& each) {
     return each.range && each.range->kind <= memory_kind::pooled;
   };
   if (!on_a_gpu(to) || !on_a_gpu(from) || to.range->device == from.range->device) return;
   for (const auto& each : {to.range, from.range}) {
-    require((each->kind == memory_kind::device && !each->mapped) || reaches(*lane.owner, *each));
+    require((each->kind == memory_kind::device && !each->mapped) || reaches(*target.owner, *each));
   }
 }
 
@@ -43,22 +43,23 @@ double cost_ns(std::size_t route, std::size_t nbytes) {
 
 enum class call_kind : std::uint8_t { plain, peer };
 
-CUresult copy_range(CUdeviceptr dst, CUdeviceptr src, size_t nbytes, stream& lane, call_kind kind) {
+CUresult copy_range(CUdeviceptr dst, CUdeviceptr src, size_t nbytes, stream& target,
+                    call_kind kind) {
   if (nbytes == 0) return CUDA_SUCCESS;
   const operand to = resolve(dst, nbytes);
   const operand from = resolve(src, nbytes);
-  if (kind == call_kind::plain) require_access(lane, to, from);
-  enqueue(lane, {.run = [=] { std::memmove(to.bytes, from.bytes, nbytes); },
-                 .touches = {to.range, from.range},
-                 .cost_ns = cost_ns(0, nbytes),
-                 .takes_slot = true});
+  if (kind == call_kind::plain) require_access(target, to, from);
+  enqueue(target, {.run = [=] { std::memmove(to.bytes, from.bytes, nbytes); },
+                   .touches = {to.range, from.range},
+                   .cost_ns = cost_ns(0, nbytes),
+                   .takes_slot = true});
   log_call(kind == call_kind::plain ? "cuMemcpyAsync" : "cuMemcpyPeerAsync", nbytes);
-  if (!to.range && !lane.capturing) drain(lane);
+  if (!to.range && !target.capturing) drain(target);
   return CUDA_SUCCESS;
 }
 
 template <class Box>
-CUresult copy_box(const Box& box, stream& lane, call_kind kind) {
+CUresult copy_box(const Box& box, stream& target, call_kind kind) {
   const auto side = [&](CUmemorytype type, const void* host, CUdeviceptr device, size_t pitch,
                         size_t height) {
     require(pitch >= box.WidthInBytes && pitch < size_t{1} << 31 && height >= box.Height);
@@ -71,7 +72,7 @@ CUresult copy_box(const Box& box, stream& lane, call_kind kind) {
       side(box.dstMemoryType, box.dstHost, box.dstDevice, box.dstPitch, box.dstHeight);
   const operand from =
       side(box.srcMemoryType, box.srcHost, box.srcDevice, box.srcPitch, box.srcHeight);
-  if (kind == call_kind::plain) require_access(lane, to, from);
+  if (kind == call_kind::plain) require_access(target, to, from);
   const auto run = [=] {
     for (size_t z = 0; z < box.Depth; ++z) {
       for (size_t y = 0; y < box.Height; ++y) {
@@ -80,9 +81,9 @@ CUresult copy_box(const Box& box, stream& lane, call_kind kind) {
       }
     }
   };
-  enqueue(lane, {.run = run, .touches = {to.range, from.range}, .takes_slot = true});
+  enqueue(target, {.run = run, .touches = {to.range, from.range}, .takes_slot = true});
   log_call("cuMemcpy3DAsync", box.WidthInBytes * box.Height * box.Depth);
-  if (!to.range && !lane.capturing) drain(lane);
+  if (!to.range && !target.capturing) drain(target);
   return CUDA_SUCCESS;
 }
 
@@ -106,9 +107,9 @@ CUresult Memcpy3DAsync(const CUDA_MEMCPY3D* box, CUstream handle) {
 
 stream& peer_stream(CUstream handle, CUcontext dst_owner, CUcontext src_owner) {
   require(dst_owner != nullptr && src_owner != nullptr, CUDA_ERROR_INVALID_CONTEXT);
-  stream& lane = find_stream(handle);
-  refuse_if_capturing(lane);
-  return lane;
+  stream& target = find_stream(handle);
+  refuse_if_capturing(target);
+  return target;
 }
 
 CUresult MemcpyPeerAsync(CUdeviceptr dst, CUcontext dst_owner, CUdeviceptr src, CUcontext src_owner,
@@ -123,9 +124,9 @@ CUresult Memcpy3DPeerAsync(const CUDA_MEMCPY3D_PEER* box, CUstream handle) {
 CUresult batch_13000(CUdeviceptr* dsts, CUdeviceptr* srcs, size_t* sizes, size_t count,
                      CUmemcpyAttributes* attributes, size_t* starts, size_t groups,
                      CUstream handle) {
-  stream& lane = find_stream(handle);
-  require(!lane.legacy && count > 0 && groups > 0 && groups <= count && starts[0] == 0);
-  require(!lane.capturing, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);  // The capture stays valid.
+  stream& target = find_stream(handle);
+  require(!target.legacy && count > 0 && groups > 0 && groups <= count && starts[0] == 0);
+  require(!target.capturing, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);  // The capture stays valid.
   if (count >= most_pieces) violation("a batch this large crashes the driver");
   struct move {
     char* to;
@@ -144,7 +145,7 @@ CUresult batch_13000(CUdeviceptr* dsts, CUdeviceptr* srcs, size_t* sizes, size_t
     }
     const operand to = resolve(dsts[i], sizes[i]);
     const operand from = resolve(srcs[i], sizes[i]);
-    require_access(lane, to, from);
+    require_access(target, to, from);
     pageable_source = pageable_source || !from.range;
     moves.push_back({to.bytes, from.bytes, sizes[i]});
     work.touches.insert(work.touches.end(), {to.range, from.range});
@@ -155,8 +156,8 @@ CUresult batch_13000(CUdeviceptr* dsts, CUdeviceptr* srcs, size_t* sizes, size_t
   work.run = [moves = std::move(moves)] {
     for (const auto& each : moves) std::memmove(each.to, each.from, each.nbytes);
   };
-  enqueue(lane, std::move(work));
-  if (pageable_source) drain(lane);
+  enqueue(target, std::move(work));
+  if (pageable_source) drain(target);
   return CUDA_SUCCESS;
 }
 

@@ -10,22 +10,23 @@ namespace {
 
 constexpr std::size_t queue_slots = 1021;
 
-void push(stream& lane, operation work) {
-  if (lane.queue.empty() && work.signals && !work.awaits) {
-    *work.signals = {true, lane.clock_ns};
+void push(stream& target, operation work) {
+  if (target.queue.empty() && work.signals && !work.awaits) {
+    *work.signals = {true, target.clock_ns};
     return;
   }
-  if (std::ranges::find(world().busy, &lane, &std::shared_ptr<stream>::get) == world().busy.end()) {
-    world().busy.push_back(lane.shared_from_this());
+  if (std::ranges::find(world().busy, &target, &std::shared_ptr<stream>::get) ==
+      world().busy.end()) {
+    world().busy.push_back(target.shared_from_this());
   }
-  lane.slots_taken += work.takes_slot ? 1 : 0;
-  lane.queue.push_back(std::move(work));
+  target.slots_taken += work.takes_slot ? 1 : 0;
+  target.queue.push_back(std::move(work));
   world().work_added.notify_one();
 }
 
-std::shared_ptr<marker> mark(stream& lane) {
+std::shared_ptr<marker> mark(stream& target) {
   auto point = std::make_shared<marker>();
-  push(lane, {.signals = point});
+  push(target, {.signals = point});
   return point;
 }
 
@@ -61,16 +62,16 @@ void execute(const operation& work) {
 }
 
 /// Runs the stream's next operation if it can. After a sticky error, work is dropped.
-bool step(stream& lane) {
-  const operation& work = lane.queue.front();
+bool step(stream& target) {
+  const operation& work = target.queue.front();
   if (world().sticky_error == CUDA_SUCCESS) {
     if ((work.awaits && !work.awaits->passed) || (work.ready && !work.ready())) return false;
     execute(work);
   }
-  lane.clock_ns += work.cost_ns;
-  if (work.signals) *work.signals = {true, lane.clock_ns};
-  lane.slots_taken -= work.takes_slot ? 1 : 0;
-  lane.queue.pop_front();
+  target.clock_ns += work.cost_ns;
+  if (work.signals) *work.signals = {true, target.clock_ns};
+  target.slots_taken -= work.takes_slot ? 1 : 0;
+  target.queue.pop_front();
   return true;
 }
 
@@ -80,8 +81,8 @@ bool step(stream& lane) {
   this_thread().is_engine = true;
   for (;;) {
     bool moved = false;
-    for (const auto& lane : std::vector{all.busy}) moved = step(*lane) || moved;
-    std::erase_if(all.busy, [](const auto& lane) { return lane->queue.empty(); });
+    for (const auto& target : std::vector{all.busy}) moved = step(*target) || moved;
+    std::erase_if(all.busy, [](const auto& target) { return target->queue.empty(); });
     if (const auto due = std::exchange(all.callbacks, {}); !due.empty()) {
       all.mutex.unlock();
       for (const auto& callback : due) callback();
@@ -106,36 +107,36 @@ void start_engine() {
     streamcopy::detail::start_background_thread("sc-sim", run_engine);
 }
 
-void enqueue(stream& lane, operation work) {
-  if (lane.capturing) {
-    require(!lane.capturing->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-    lane.capturing->recorded->operations.push_back(std::move(work));
+void enqueue(stream& target, operation work) {
+  if (target.capturing) {
+    require(!target.capturing->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    target.capturing->recorded->operations.push_back(std::move(work));
     return;
   }
   for (const auto& each : world().captures) {
-    if (!synchronise_implicitly(lane, *each->members.front()) || !lane.legacy) continue;
+    if (!synchronise_implicitly(target, *each->members.front()) || !target.legacy) continue;
     each->invalidated = true;
     require(false, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
   }
-  const auto keep = lane.shared_from_this();
+  const auto keep = target.shared_from_this();
   if (work.takes_slot)
-    world().progressed.wait(world().mutex, [&] { return lane.slots_taken < queue_slots; });
+    world().progressed.wait(world().mutex, [&] { return target.slots_taken < queue_slots; });
   for (const auto& other : std::vector{world().busy}) {
-    if (synchronise_implicitly(lane, *other)) push(lane, {.awaits = mark(*other)});
+    if (synchronise_implicitly(target, *other)) push(target, {.awaits = mark(*other)});
   }
-  push(lane, std::move(work));
+  push(target, std::move(work));
 }
 
-void drain(stream& lane) {
+void drain(stream& target) {
   const auto point = std::make_shared<marker>();
-  enqueue(lane, {.signals = point});
+  enqueue(target, {.signals = point});
   wait_for(*point);
 }
 
 void drain_all() {
   ++world().knob("drains");
   std::vector<std::shared_ptr<marker>> points;
-  for (const auto& lane : std::vector{world().busy}) points.push_back(mark(*lane));
+  for (const auto& target : std::vector{world().busy}) points.push_back(mark(*target));
   for (const auto& point : points) wait_for(*point);
 }
 

@@ -29,18 +29,18 @@ CUresult ThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 
 CUresult StreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
                               CUgraph* recorded, const CUgraphNode**, size_t*) {
-  const stream& lane = find_stream(handle);
+  const stream& target = find_stream(handle);
   for (const auto& each : world().captures) {
     const stream& origin = *each->members.front();
-    require(!lane.legacy || !origin.blocking || origin.owner != lane.owner,
+    require(!target.legacy || !origin.blocking || origin.owner != target.owner,
             CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
   }
   *status = CU_STREAM_CAPTURE_STATUS_NONE;
-  if (!lane.capturing) return CUDA_SUCCESS;
-  *status = lane.capturing->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
-                                        : CU_STREAM_CAPTURE_STATUS_ACTIVE;
-  if (id != nullptr) *id = lane.capturing->id;
-  if (recorded != nullptr) *recorded = reinterpret_cast<CUgraph>(lane.capturing->recorded.get());
+  if (!target.capturing) return CUDA_SUCCESS;
+  *status = target.capturing->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                          : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+  if (id != nullptr) *id = target.capturing->id;
+  if (recorded != nullptr) *recorded = reinterpret_cast<CUgraph>(target.capturing->recorded.get());
   return CUDA_SUCCESS;
 }
 
@@ -49,23 +49,23 @@ CUresult StreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
 }
 
 CUresult StreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
-  stream& lane = find_stream(handle);
-  require(!lane.legacy, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-  require(!lane.capturing, CUDA_ERROR_ILLEGAL_STATE);
-  lane.capturing = std::make_shared<capture>(capture{world().next_id++,
-                                                     mode,
-                                                     this_thread().serial,
-                                                     {lane.shared_from_this()},
-                                                     std::make_unique<graph>(),
-                                                     false});
-  world().captures.insert(lane.capturing);
+  stream& target = find_stream(handle);
+  require(!target.legacy, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  require(!target.capturing, CUDA_ERROR_ILLEGAL_STATE);
+  target.capturing = std::make_shared<capture>(capture{world().next_id++,
+                                                       mode,
+                                                       this_thread().serial,
+                                                       {target.shared_from_this()},
+                                                       std::make_unique<graph>(),
+                                                       false});
+  world().captures.insert(target.capturing);
   return CUDA_SUCCESS;
 }
 
 CUresult StreamEndCapture(CUstream handle, CUgraph* recorded) {
-  const stream& lane = find_stream(handle);
-  const auto ended = lane.capturing;
-  require(ended && ended->members.front().get() == &lane, CUDA_ERROR_ILLEGAL_STATE);
+  const stream& target = find_stream(handle);
+  const auto ended = target.capturing;
+  require(ended && ended->members.front().get() == &target, CUDA_ERROR_ILLEGAL_STATE);
   for (const auto& member : ended->members) member->capturing.reset();
   world().captures.erase(ended);
   *recorded = ended->invalidated ? nullptr : reinterpret_cast<CUgraph>(ended->recorded.release());
@@ -103,14 +103,14 @@ CUresult GraphInstantiateWithFlags(CUgraphExec* executable, CUgraph handle, unsi
 }
 
 CUresult GraphLaunch(CUgraphExec executable, CUstream handle) {
-  stream& lane = find_stream(handle);
+  stream& target = find_stream(handle);
   const auto launched = std::make_shared<graph>(*reinterpret_cast<graph*>(executable));
   for (operation work : launched->operations) {
     work.takes_slot = false;
     work.keeps = launched;
-    enqueue(lane, std::move(work));
+    enqueue(target, std::move(work));
   }
-  enqueue(lane, {.keeps = launched});
+  enqueue(target, {.keeps = launched});
   return CUDA_SUCCESS;
 }
 

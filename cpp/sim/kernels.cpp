@@ -85,14 +85,14 @@ CUresult ModuleGetFunction(CUfunction* found, CUmodule handle, const char* name)
 CUresult LaunchKernel(CUfunction handle, unsigned blocks, unsigned, unsigned, unsigned threads,
                       unsigned, unsigned, unsigned, CUstream stream_handle, void** arguments,
                       void**) {
-  stream& lane = find_stream(stream_handle);
+  stream& target = find_stream(stream_handle);
   auto& kernel = *reinterpret_cast<function*>(handle);
-  require(kernel.owner == lane.owner, CUDA_ERROR_INVALID_HANDLE);
+  require(kernel.owner == target.owner, CUDA_ERROR_INVALID_HANDLE);
   require(blocks > 0 && threads == kernels::block_size);
-  if (!lane.capturing && std::exchange(kernel.first_launch_waits, false)) drain_all();
+  if (!target.capturing && std::exchange(kernel.first_launch_waits, false)) drain_all();
   operation work = kernel.prepare(arguments[0], kernel, kernels::u64{blocks} * threads);
   work.takes_slot = true;
-  enqueue(lane, std::move(work));
+  enqueue(target, std::move(work));
   log_call("cuLaunchKernel", blocks);
   return CUDA_SUCCESS;
 }

@@ -105,11 +105,11 @@ operation decode(const CUstreamBatchMemOpParams& params) {
 
 CUresult StreamBatchMemOp(CUstream handle, unsigned count, CUstreamBatchMemOpParams* params,
                           unsigned flags) {
-  stream& lane = find_stream(handle);
+  stream& target = find_stream(handle);
   require(count > 0 && count < 256 && flags == 0);
   std::vector<operation> decoded;
   for (const auto& each : std::span{params, count}) decoded.push_back(decode(each));
-  for (auto& work : decoded) enqueue(lane, std::move(work));
+  for (auto& work : decoded) enqueue(target, std::move(work));
   log_call("cuStreamBatchMemOp", count);
   return CUDA_SUCCESS;
 }

@@ -152,11 +152,11 @@ CUresult MemPoolTrimTo(CUmemoryPool handle, size_t keep_bytes) {
 
 CUresult MemAllocFromPoolAsync(CUdeviceptr* address, size_t nbytes, CUmemoryPool pool,
                                CUstream handle) {
-  stream& lane = find_stream(handle);
-  if (lane.capturing) violation("a captured allocation would fail the graph's second launch");
+  stream& target = find_stream(handle);
+  if (target.capturing) violation("a captured allocation would fail the graph's second launch");
   const auto made = allocate(memory_kind::pooled, nbytes, reinterpret_cast<context*>(pool)->device);
   made->live = false;
-  enqueue(lane, {.ready = [made] { return made->live = true; }});
+  enqueue(target, {.ready = [made] { return made->live = true; }});
   *address = made->address;
   return CUDA_SUCCESS;
 }

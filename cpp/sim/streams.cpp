@@ -31,9 +31,9 @@ stream& find_stream(CUstream handle) {
   return *found->second;
 }
 
-void refuse_if_capturing(stream& lane) {
-  if (!lane.capturing) return;
-  lane.capturing->invalidated = true;
+void refuse_if_capturing(stream& target) {
+  if (!target.capturing) return;
+  target.capturing->invalidated = true;
   throw refusal{CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED};
 }
 
@@ -75,11 +75,12 @@ CUresult StreamDestroy(CUstream handle) {
 }
 
 CUresult both_contexts(CUstream handle, CUcontext* owner, CUgreenCtx* green) {
-  const stream& lane = find_stream(handle);
-  require(!lane.capturing || !lane.capturing->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-  context* primary = lane.owner->primary;
-  *owner = reinterpret_cast<CUcontext>(primary != nullptr ? primary : lane.owner);
-  *green = reinterpret_cast<CUgreenCtx>(primary != nullptr ? lane.owner : nullptr);
+  const stream& target = find_stream(handle);
+  require(!target.capturing || !target.capturing->invalidated,
+          CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+  context* primary = target.owner->primary;
+  *owner = reinterpret_cast<CUcontext>(primary != nullptr ? primary : target.owner);
+  *green = reinterpret_cast<CUgreenCtx>(primary != nullptr ? target.owner : nullptr);
   return CUDA_SUCCESS;
 }
 
@@ -92,17 +93,17 @@ CUresult StreamGetCtx(CUstream handle, CUcontext* owner) {
 }
 
 CUresult StreamGetId(CUstream handle, unsigned long long* id) {
-  stream& lane = find_stream(handle);
-  refuse_if_capturing(lane);
-  *id = lane.id;
+  stream& target = find_stream(handle);
+  refuse_if_capturing(target);
+  *id = target.id;
   return CUDA_SUCCESS;
 }
 
 CUresult StreamQuery(CUstream handle) {
-  stream& lane = find_stream(handle);
-  refuse_if_capturing(lane);
+  stream& target = find_stream(handle);
+  refuse_if_capturing(target);
   unsafe_during_capture();
-  return lane.queue.empty() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  return target.queue.empty() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult StreamSynchronize(CUstream handle) {
@@ -112,19 +113,19 @@ CUresult StreamSynchronize(CUstream handle) {
 }
 
 CUresult StreamWaitEvent(CUstream handle, CUevent event_handle, unsigned) {
-  stream& lane = find_stream(handle);
+  stream& target = find_stream(handle);
   const event& awaited = from_handle(event_handle);
   const auto theirs = awaited.captured_in.lock();
-  if (lane.capturing && lane.capturing != theirs) {
-    lane.capturing->invalidated = true;
+  if (target.capturing && target.capturing != theirs) {
+    target.capturing->invalidated = true;
     return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
   }
-  if (theirs && !lane.capturing) {
-    require(!lane.legacy, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
-    lane.capturing = theirs;
-    theirs->members.push_back(lane.shared_from_this());
+  if (theirs && !target.capturing) {
+    require(!target.legacy, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+    target.capturing = theirs;
+    theirs->members.push_back(target.shared_from_this());
   } else if (!theirs && awaited.last) {
-    enqueue(lane, {.awaits = awaited.last});
+    enqueue(target, {.awaits = awaited.last});
   }
   log_call("cuStreamWaitEvent", 0);
   return CUDA_SUCCESS;
@@ -144,14 +145,14 @@ CUresult EventDestroy(CUevent handle) {
 }
 
 CUresult EventRecord(CUevent handle, CUstream stream_handle) {
-  stream& lane = find_stream(stream_handle);
+  stream& target = find_stream(stream_handle);
   event& recorded = from_handle(handle);
-  require(recorded.owner == lane.owner, CUDA_ERROR_INVALID_HANDLE);
+  require(recorded.owner == target.owner, CUDA_ERROR_INVALID_HANDLE);
   log_call("cuEventRecord", this_thread().serial);
-  const auto point = lane.capturing ? nullptr : std::make_shared<marker>();
-  if (point) enqueue(lane, {.signals = point});
+  const auto point = target.capturing ? nullptr : std::make_shared<marker>();
+  if (point) enqueue(target, {.signals = point});
   recorded.last = point;
-  recorded.captured_in = lane.capturing;
+  recorded.captured_in = target.capturing;
   return CUDA_SUCCESS;
 }
 

@@ -162,9 +162,9 @@ void log_call(const char* name, std::size_t nbytes, unsigned flags = 0);
 void unsafe_during_capture();
 
 stream& find_stream(CUstream handle);
-void refuse_if_capturing(stream& lane);
-void enqueue(stream& lane, operation work);
-void drain(stream& lane);
+void refuse_if_capturing(stream& target);
+void enqueue(stream& target, operation work);
+void drain(stream& target);
 void drain_all();
 void start_engine();
 

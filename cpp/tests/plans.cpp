@@ -26,7 +26,7 @@ plan plan_scattered(const memory_facts& src, const call_facts& facts, std::size_
 /// A letter for each step, in the order of the variant.
 std::string steps_of(const plan& made) {
   std::string letters;
-  for (const step& each : made.steps) letters += std::string_view{"cbpxklzswh"}.at(each.index());
+  for (const step& each : made.steps) letters += std::string_view{"cbxklzswh"}.at(each.index());
   return letters;
 }
 

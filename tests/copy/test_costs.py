@@ -14,8 +14,7 @@ pytestmark = pytest.mark.simulator
 OUR_STREAM = "CtxGetCurrent StreamIsCapturing"
 OTHER_STREAM = f"{OUR_STREAM} StreamGetId"
 COPY = "MemcpyBatchAsync EventRecord"
-RELAXED = "ThreadExchangeStreamCaptureMode"
-LOOK_AT_LEGACY_STREAM = f"StreamIsCapturing {RELAXED} StreamQuery {RELAXED}"
+WAIT_FOR_LEGACY_STREAM = f"StreamIsCapturing {OTHER_STREAM} EventRecord StreamWaitEvent"
 
 BUDGETS = {  # Driver calls, allocations and locks.
     "pinned": (f"{OUR_STREAM} {COPY}", 0, 1),
@@ -25,15 +24,11 @@ BUDGETS = {  # Driver calls, allocations and locks.
     "another library's stream": (f"{OTHER_STREAM} {COPY}", 0, 1),
     "two of its streams in turn": (f"{OTHER_STREAM} {COPY}", 0, 1),
     "after DLPack": (f"{OUR_STREAM} {COPY}", 0, 1),
-    "after the array interface": (f"{OUR_STREAM} {LOOK_AT_LEGACY_STREAM} {COPY}", 0, 2),
+    "after the array interface": (f"{OUR_STREAM} {WAIT_FOR_LEGACY_STREAM} {COPY}", 0, 5),
     "after registrations have touched": (f"{OUR_STREAM} {COPY}", 0, 1),
     "prepared pair": (f"{OUR_STREAM} {COPY}", 0, 2),
     "prepared pieces": (f"{OUR_STREAM} LaunchKernel EventRecord", 0, 2),
-    "prepared layers": (
-        f"{OUR_STREAM} PointerGetAttributes PointerGetAttributes LaunchKernel EventRecord",
-        0,
-        5,
-    ),
+    "prepared layers": (f"{OUR_STREAM} LaunchKernel EventRecord", 0, 5),
 }
 
 

@@ -1,4 +1,4 @@
-"""A dropped array that other code has used: which thread marks its stream, and when.
+"""A dropped array that other code has used: which thread records an event on its stream, and when.
 
 The driver can crash if one thread records an event while another begins or ends a capture on that
 stream, so our own threads must leave a program's streams alone.
@@ -71,19 +71,21 @@ def wait_until_gone(watch):
     eventually(lambda: watch() is None)
 
 
-def test_the_main_thread_marks_the_stream_with_no_further_call(watched):
+def test_the_main_thread_records_the_event_with_no_further_call(watched):
     leave_to_the_release_thread(watched)
     eventually(lambda: watched.askers)
     assert watched.askers == [threading.get_ident()]
 
 
-def test_a_thread_that_drops_an_array_marks_the_stream_at_once(watched, worker):
+def test_a_thread_that_drops_an_array_records_the_event_at_once(watched, worker):
     worker([shared_on(watched)].clear)
     assert watched.askers == [worker(threading.get_ident)]
 
 
 @pytest.mark.parametrize("call", [sc.stats, sc.trim, lambda: sc.device_empty(1)])
-def test_another_sharer_marks_the_stream_at_its_next_call(call, watched, worker, settled):
+def test_another_thread_that_shared_it_records_the_event_at_its_next_call(
+    call, watched, worker, settled
+):
     before = sc.stats().device_in_use
     wait_until_gone(worker(leave_to_the_release_thread, watched))
     let_releases_run()
@@ -94,7 +96,7 @@ def test_another_sharer_marks_the_stream_at_its_next_call(call, watched, worker,
     eventually(lambda: sc.stats().device_in_use <= before)
 
 
-def test_a_finalizer_that_calls_us_marks_no_stream(watched, stream):
+def test_a_finalizer_that_calls_us_records_no_event(watched, stream):
     arrays, finalized = [shared_on(watched)], threading.Event()
 
     class Finalizer:
@@ -110,7 +112,7 @@ def test_a_finalizer_that_calls_us_marks_no_stream(watched, stream):
     assert watched.askers == [threading.get_ident()]
 
 
-def test_other_threads_calls_do_not_mark_the_stream(watched, other, worker):
+def test_other_threads_calls_record_no_event(watched, other, worker):
     with release_thread_blocked(other):
         with stall(watched.stream):
             sc.keep_alive(watched.stream, [shared_on(watched)])
@@ -135,7 +137,7 @@ def test_a_capsule_dropped_on_the_main_thread_does_not_wait_for_its_maker(watche
     assert watched.askers == [threading.get_ident()]
 
 
-def test_the_stream_is_marked_after_its_capture_with_no_further_call():
+def test_the_event_is_recorded_after_a_capture_with_no_further_call():
     watched = Watched()
     array, stream, watch = shared_on(watched), watched.stream, weakref.ref(watched)
     with capture(stream):

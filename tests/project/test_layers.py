@@ -25,8 +25,8 @@ def includes(text):
 
 @pytest.mark.parametrize("root", LAYERS, ids=lambda each: each.name)
 def test_a_folder_includes_only_those_before_it(root):
-    order = LAYERS[root].split()
-    assert {path.relative_to(root).parts[0] for path in sources(root)} == set(order)
+    assert {path.relative_to(root).parts[0] for path in sources(root)} == {*LAYERS[root].split()}
+    order = ["support", *LAYERS[root].split()]
     upwards = [
         (path.name, name)
         for path, text in sources(root).items()

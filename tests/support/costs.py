@@ -70,9 +70,9 @@ def usual(measure, name):
     stream = sc.Stream()
     with driver.primary_context():
         call = CALLS[name](stream)
-        for _ in range(5):  # So that the timeline and the caches have room for what follows.
+        for _ in range(4):  # So that the timeline and the caches have room for what follows.
             with stall(stream):
-                for _ in range(128):
+                for _ in range(40):
                     call()
             drain(stream)
         return statistics.mode([measure(call) for _ in range(31)])

@@ -60,6 +60,7 @@ struct row_index {
   bool is_signed{true};
   bool on_device{};  ///< As in `view`.
   buffer_id within{};
+  bool pageable{};  ///< It is known to be ordinary host memory, so the driver is not asked.
 };
 
 struct rows {

@@ -83,7 +83,7 @@ class addition {
     const kernel_rows src = source(out, facts);
     out.nbytes = shape_.count * row_bytes_;
     out.reports_bad_index = reports_ && (to_.on_device || from_.on_device);
-    out.uses.append(operands_.uses.begin(), operands_.uses.end());
+    out.uses.refer_to(operands_.uses);
     // Without the memory, a call that is free to choose takes atomics, which need none.
     const add_facts atomics{traits_of(device_).compute_major, add_route::vector_atomics};
     plan_additions(out, facts.has_scratch ? chosen : choose_add_route(shape_, atomics), shape_, dst,

@@ -47,7 +47,7 @@ statistics stats() {
           .staging_in_use = staging_bytes_in_use(),
           .pinned_bytes = pinned_bytes(),
           .device_in_use = device_bytes_in_use(),
-          .events = context_state::events_created(),
+          .events = context_state::events_created,
           .threads = workers_started()};
 }
 

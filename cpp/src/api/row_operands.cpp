@@ -1,7 +1,6 @@
 #include "api/row_operands.hpp"
 
 #include "api/batch.hpp"
-#include "layout/overlap.hpp"
 #include "plan/staging.hpp"
 
 #include <algorithm>

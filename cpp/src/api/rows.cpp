@@ -80,8 +80,10 @@ row_selection select_rows(const std::optional<row_index>& index, std::size_t row
   }
   const byte_range range =
       bounds_of(spaced_runs{index->data, index->count, index->stride_bytes, index->item_bytes});
-  made.index_memory =
-      inspect({call.registered, false}, range.begin, range.nbytes, {index_name}, index->on_device);
+  if (!index->pageable) {
+    made.index_memory = inspect({call.registered, false}, range.begin, range.nbytes, {index_name},
+                                index->on_device);
+  }
   if (on_host(made.index_memory.kind) && !made.index_memory.device_writes) {
     made.numbers = read_rows(*index);
     check_range(made.numbers, index->is_signed, rows, name);
@@ -141,7 +143,7 @@ void row_operands::add_steps(plan& out, const selections& rows, stream_call& cal
     return;
   }
   plan_rows(out, geometry, rows.dst, rows.src, facts);
-  out.uses.append(uses.begin(), uses.end());
+  out.uses.refer_to(uses);
   for (const row_selection* each : {&rows.dst, &rows.src}) {
     if (each->on_device) out.uses.add(each->on_device->within.state, access::read);
   }

@@ -1,4 +1,4 @@
-#include "driver/activity.hpp"
+#include "driver/devices.hpp"
 
 #include "driver/api.hpp"
 #include "support/basics.hpp"

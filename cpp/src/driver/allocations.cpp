@@ -10,9 +10,9 @@
 namespace streamcopy::detail {
 namespace {
 
-std::byte* address_or_null(CUresult code, const char* call, CUdeviceptr address) {
-  if (code == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
-  if (code != CUDA_SUCCESS) fail(code, call);
+std::byte* address_or_null(driver_result result, const auto& address) {
+  if (result.code == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+  require(result);
   return reinterpret_cast<std::byte*>(address);
 }
 
@@ -70,10 +70,8 @@ int device_for_host_memory() {
 raw_memory allocate_host(std::size_t nbytes) {
   const device_scope scope{device_for_host_memory()};
   void* base = nullptr;
-  const auto& allocate = cu().MemHostAlloc;
-  const CUresult code =
-      allocate.raw(&base, nbytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
-  return {address_or_null(code, allocate.name, address_of(base)), nbytes};
+  constexpr unsigned flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
+  return {address_or_null(cu().MemHostAlloc.attempt(&base, nbytes, flags), base), nbytes};
 }
 
 raw_memory map_host(std::size_t nbytes) {
@@ -102,8 +100,7 @@ raw_memory map_device(std::size_t nbytes, int device) {
     if (mapped.base != nullptr) return mapped;
   }
   CUdeviceptr address = 0;
-  const CUresult code = cu().MemAlloc.raw(&address, nbytes);
-  return {address_or_null(code, cu().MemAlloc.name, address), nbytes};
+  return {address_or_null(cu().MemAlloc.attempt(&address, nbytes), address), nbytes};
 }
 
 void free_device(const raw_memory& memory, int device) {
@@ -139,9 +136,8 @@ driver_pool::driver_pool(int device) : device_{device} {
 std::byte* driver_pool::allocate(std::size_t nbytes, CUstream stream) {
   const relaxed_mode relaxed;
   CUdeviceptr address = 0;
-  const auto& call = cu().MemAllocFromPoolAsync;
-  const CUresult code = call.raw(&address, nbytes, handle_, stream);
-  return address_or_null(code, call.name, address);
+  const auto result = cu().MemAllocFromPoolAsync.attempt(&address, nbytes, handle_, stream);
+  return address_or_null(result, address);
 }
 
 void driver_pool::free(std::byte* data) {

@@ -18,11 +18,10 @@ struct entry_point {
   const char* name;
   Function raw{};  ///< Returns the error code.
 
+  driver_result attempt(auto... arguments) const { return {raw(arguments...), name}; }
+
   /// Throws on an error.
-  template <class... Arguments>
-  void operator()(Arguments... arguments) const {
-    if (const CUresult code = raw(arguments...); code != CUDA_SUCCESS) fail(code, name);
-  }
+  void operator()(auto... arguments) const { require(attempt(arguments...)); }
 };
 
 struct driver_api {

@@ -1,7 +1,6 @@
 #include "driver/context.hpp"
 
 #include "driver/api.hpp"
-#include "driver/thread_exit.hpp"
 #include "support/message.hpp"
 
 #include <algorithm>
@@ -25,9 +24,7 @@ CUcontext default_context(std::optional<int> device) {
   CUcontext context = current_context();
   if (context == nullptr) return primary_context(device.value_or(0));
   if (!device || cu().info.device_count == 1) return context;
-  CUdevice current = 0;
-  cu().CtxGetDevice(&current);
-  return current == *device ? context : primary_context(*device);
+  return current_device() == *device ? context : primary_context(*device);
 }
 
 }  // namespace
@@ -103,26 +100,24 @@ CUcontext context_of(stream_ref stream, std::optional<int> device) {
 
 bool query_capture(CUstream stream) {
   CUstreamCaptureStatus state{};
-  const auto& call = cu().StreamIsCapturing;
-  const CUresult code = call.raw(stream, &state);
-  if (code == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
-    fail(code, call.name,
+  const driver_result result = cu().StreamIsCapturing.attempt(stream, &state);
+  if (result.code == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
+    fail(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, result.call,
          "the legacy default stream cannot be used while a blocking stream captures; pass that "
          "stream or a non-blocking one");
   }
-  if (code != CUDA_SUCCESS) fail(code, call.name);
+  require(result);
   if (state == CU_STREAM_CAPTURE_STATUS_INVALIDATED) {
-    fail(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, call.name);
+    fail(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, result.call);
   }
   return state == CU_STREAM_CAPTURE_STATUS_ACTIVE;
 }
 
 bool touches_capture(CUstream stream) {
   CUstreamCaptureStatus state{};
-  const auto& call = cu().StreamIsCapturing;
-  const CUresult code = call.raw(stream, &state);
-  if (code == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
-  if (code != CUDA_SUCCESS) fail(code, call.name);
+  const driver_result result = cu().StreamIsCapturing.attempt(stream, &state);
+  if (result.code == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
+  require(result);
   return state != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 

@@ -4,7 +4,6 @@
 #include "driver/pins.hpp"
 #include "support/message.hpp"
 
-#include <algorithm>
 #include <array>
 #include <vector>
 

@@ -2,8 +2,6 @@
 
 #include <streamcopy/mem_ops.hpp>
 
-#include <cstddef>
-
 namespace streamcopy::detail {
 
 /// What a device can do. It never changes.
@@ -24,5 +22,11 @@ struct device_traits {
 
 /// Lets `device` reach, or no longer reach, the plain allocations of `peer`.
 void set_context_access(int device, int peer, bool allowed);
+
+enum class activity : std::uint8_t { idle, busy, unknown };
+
+/// Whether a kernel ran on any GPU of this process during NVML's last sample, which is up to a
+/// second long. CUDA's own ways to ask would wait, or end another thread's capture.
+[[nodiscard]] activity recent_activity();
 
 }  // namespace streamcopy::detail

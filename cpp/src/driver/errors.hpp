@@ -25,6 +25,10 @@ struct [[nodiscard]] driver_result {
 /// Throws `cuda_error`, or `out_of_memory`.
 [[noreturn]] void fail(driver_result result);
 
+inline void require(driver_result result) {
+  if (!result.ok()) fail(result);
+}
+
 /// Throws the `cuda_error` for something that this driver or device cannot do.
 [[noreturn]] void fail_unsupported(const char* call, const std::string& cause);
 

@@ -1,10 +1,15 @@
-#include "driver/graphs.hpp"
+#include "driver/streams.hpp"
 
 #include "driver/api.hpp"
+#include "support/message.hpp"
+
+#include <streamcopy/testing.hpp>
 
 #include <array>
+#include <utility>
 
-namespace streamcopy::detail {
+namespace streamcopy {
+namespace detail {
 
 void retain_in_graph(stream_handle stream, void* object, void (*release)(void*) noexcept) {
   std::unique_ptr<void, void (*)(void*)> ours{object, release};
@@ -21,38 +26,47 @@ void retain_in_graph(stream_handle stream, void* object, void (*release)(void*) 
   }
 }
 
-void begin_capture(stream_ref stream, testing::capture_mode mode) {
+}  // namespace detail
+
+using namespace detail;
+
+testing::graph::graph(stream_ref stream, capture_mode mode) : stream_{stream} {
   constexpr std::array modes{CU_STREAM_CAPTURE_MODE_GLOBAL, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
                              CU_STREAM_CAPTURE_MODE_RELAXED};
+  if (stream.is_legacy()) refuse("the legacy default stream cannot be captured; make a Stream");
   const context_scope current{context_of(stream)};
   cu().StreamBeginCapture(stream.get(), modes.at(static_cast<std::size_t>(mode)));
+  capturing_ = true;
 }
 
-executable_handle end_capture(stream_ref stream) {
+testing::graph::~graph() { close(); }
+
+void testing::graph::finish() {
+  if (!std::exchange(capturing_, false)) refuse("this capture has already ended");
   const auto destroy = [](CUgraph unused) { cu().GraphDestroy.raw(unused); };
-  const context_scope current{context_of(stream)};
+  const context_scope current{context_of(stream_)};
   CUgraph captured = nullptr;
-  cu().StreamEndCapture(stream.get(), &captured);
+  cu().StreamEndCapture(stream_.get(), &captured);
   const relaxed_mode relaxed;
   const std::unique_ptr<CUgraph_st, decltype(destroy)> recorded{captured};
-  CUgraphExec executable = nullptr;
-  cu().GraphInstantiateWithFlags(&executable, captured, 0ULL);
-  return executable;
+  cu().GraphInstantiateWithFlags(&executable_, captured, 0ULL);
 }
 
-void abandon_capture(stream_ref stream) noexcept {
-  const auto* api = cu_if_usable();
+void testing::graph::launch(stream_ref stream) const {
+  if (capturing_) refuse("the capture has not ended");
+  if (executable_ == nullptr) refuse("the graph is closed");
+  const relaxed_mode relaxed;
+  const context_scope current{context_of(stream)};
+  cu().GraphLaunch(executable_, stream.get());
+}
+
+void testing::graph::close() noexcept {
+  const auto* api = std::exchange(capturing_, false) ? cu_if_usable() : nullptr;
   CUgraph abandoned = nullptr;
-  if (api != nullptr) api->StreamEndCapture.raw(stream.get(), &abandoned);
+  if (api != nullptr) api->StreamEndCapture.raw(stream_.get(), &abandoned);
   if (abandoned != nullptr) api->GraphDestroy.raw(abandoned);
+  if (executable_ != nullptr) destroy_relaxed([&] { cu().GraphExecDestroy(executable_); });
+  executable_ = nullptr;
 }
 
-void launch_graph(executable_handle graph, stream_handle stream) {
-  cu().GraphLaunch(graph, stream);
-}
-
-void destroy_graph(executable_handle graph) noexcept {
-  destroy_relaxed([graph] { cu().GraphExecDestroy(graph); });
-}
-
-}  // namespace streamcopy::detail
+}  // namespace streamcopy

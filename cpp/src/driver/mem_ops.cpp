@@ -137,25 +137,18 @@ class encoder {
 
 }  // namespace
 
-struct encoded_mem_ops::operation {
-  CUstreamBatchMemOpParams params;
-};
-
-encoded_mem_ops::encoded_mem_ops(std::span<const mem_op> ops, int device,
-                                 registration_uses& registered) {
+std::function<void(stream_handle)> encode_mem_ops(std::span<const mem_op> ops, int device,
+                                                  registration_uses& registered) {
   encoder checker{device, registered};
-  operations_.reserve(ops.size());
-  for (const auto& op : ops) operations_.push_back({checker.encode(op, operations_.size())});
-}
-
-encoded_mem_ops::~encoded_mem_ops() = default;
-
-void encoded_mem_ops::submit(stream_handle stream) {
-  static_assert(sizeof(operation) == sizeof(CUstreamBatchMemOpParams));
-  for (std::size_t first = 0; first < operations_.size(); first += most_ops_a_call) {
-    const auto count = static_cast<unsigned>(std::min(most_ops_a_call, operations_.size() - first));
-    cu().StreamBatchMemOp(stream, count, &operations_[first].params, 0U);
-  }
+  std::vector<CUstreamBatchMemOpParams> all;
+  all.reserve(ops.size());
+  for (const auto& op : ops) all.push_back(checker.encode(op, all.size()));
+  return [all = std::move(all)](stream_handle stream) mutable {
+    for (std::size_t first = 0; first < all.size(); first += most_ops_a_call) {
+      const auto count = static_cast<unsigned>(std::min(most_ops_a_call, all.size() - first));
+      cu().StreamBatchMemOp(stream, count, &all[first], 0U);
+    }
+  };
 }
 
 }  // namespace streamcopy::detail

@@ -4,23 +4,13 @@
 
 #include <streamcopy/mem_ops.hpp>
 
-#include <span>
-#include <vector>
+#include <functional>
 
 namespace streamcopy::detail {
 
-/// Memory operations in the driver's form. A bad or unsupported one throws when it is made.
-class encoded_mem_ops : immovable {
- public:
-  encoded_mem_ops(std::span<const mem_op> ops, int device, registration_uses& registered);
-  ~encoded_mem_ops();
-
-  void submit(stream_handle stream);
-
- private:
-  struct operation;
-
-  std::vector<operation> operations_;
-};
+/// Throws for a bad or unsupported operation. The result queues them all.
+[[nodiscard]] std::function<void(stream_handle)> encode_mem_ops(std::span<const mem_op> ops,
+                                                                int device,
+                                                                registration_uses& registered);
 
 }  // namespace streamcopy::detail

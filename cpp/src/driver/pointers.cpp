@@ -2,9 +2,7 @@
 
 #include "driver/api.hpp"
 #include "driver/devices.hpp"
-#include "driver/pins.hpp"
 #include "support/basics.hpp"
-#include "support/message.hpp"
 
 #include <array>
 

@@ -4,16 +4,8 @@
 
 namespace streamcopy {
 namespace detail {
-namespace {
 
 static_assert(driver_result::not_ready == CUDA_ERROR_NOT_READY);
-
-template <class Function, class... Arguments>
-driver_result attempt(const entry_point<Function>& call, Arguments... arguments) {
-  return {call.raw(arguments...), call.name};
-}
-
-}  // namespace
 
 stream_handle create_stream(int priority) {
   CUstream made = nullptr;
@@ -32,7 +24,7 @@ void destroy_stream(stream_handle stream) { cu().StreamDestroy(stream); }
 driver_result query_stream(stream_handle stream) noexcept {
   try {
     const relaxed_mode relaxed;
-    return attempt(cu().StreamQuery, stream);
+    return cu().StreamQuery.attempt(stream);
   } catch (const std::exception&) {
     return {CUDA_ERROR_UNKNOWN, "cuThreadExchangeStreamCaptureMode"};
   }
@@ -45,21 +37,21 @@ bool is_idle(stream_handle stream) {
 }
 
 driver_result create_event(event_handle& made, event_kind kind) {
-  return attempt(cu().EventCreate, &made,
-                 kind == event_kind::timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
+  return cu().EventCreate.attempt(
+      &made, kind == event_kind::timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
 }
 
 driver_result record_event(event_handle event, stream_handle stream) {
-  return attempt(cu().EventRecord, event, stream);
+  return cu().EventRecord.attempt(event, stream);
 }
 
 driver_result query_event(event_handle event) {
   const relaxed_mode relaxed;
-  return attempt(cu().EventQuery, event);
+  return cu().EventQuery.attempt(event);
 }
 
 driver_result wait_for_event(stream_handle waiter, event_handle event) {
-  return attempt(cu().StreamWaitEvent, waiter, event, 0U);
+  return cu().StreamWaitEvent.attempt(waiter, event, 0U);
 }
 
 event::~event() {

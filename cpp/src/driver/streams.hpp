@@ -24,10 +24,6 @@ driver_result record_event(event_handle event, stream_handle stream);
 driver_result query_event(event_handle event);
 driver_result wait_for_event(stream_handle waiter, event_handle event);
 
-inline void require(driver_result result) {
-  if (!result.ok()) fail(result);
-}
-
 /// An event outside the pools.
 class event : immovable {
  public:
@@ -42,5 +38,9 @@ class event : immovable {
  private:
   event_handle handle_{};
 };
+
+/// Gives `object` to the graph that the stream captures into. A driver thread, which may not call
+/// CUDA, runs `release` once no graph or launch needs it. That also happens if this throws.
+void retain_in_graph(stream_handle stream, void* object, void (*release)(void*) noexcept);
 
 }  // namespace streamcopy::detail

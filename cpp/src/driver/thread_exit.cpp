@@ -1,4 +1,4 @@
-#include "driver/thread_exit.hpp"
+#include "driver/context.hpp"
 
 #include "driver/api.hpp"
 #include "support/waiting.hpp"
@@ -13,8 +13,6 @@ namespace streamcopy::detail {
 namespace {
 
 using namespace std::chrono_literals;
-
-thread_local bool ended = false;  // A later destructor of this thread may still copy.
 
 void drain(const driver_api& api, CUcontext context, clock::time_point deadline) {
   if (context != current_context() && !is_primary(context)) return;  // It may have been destroyed.
@@ -31,7 +29,6 @@ struct used_contexts : immovable {
   std::vector<CUcontext> all;
 
   ~used_contexts() {
-    ended = true;
     if (thread_number() == getpid()) return;
     const auto deadline = clock::now() + 10s;
     for (CUcontext each : all) {
@@ -43,9 +40,8 @@ struct used_contexts : immovable {
 }  // namespace
 
 void drain_at_thread_exit(CUcontext context) {
-  if (ended) return;
-  thread_local used_contexts used;
-  if (std::ranges::find(used.all, context) == used.all.end()) used.all.push_back(context);
+  auto* used = of_this_thread<used_contexts>();
+  if (used != nullptr && std::ranges::count(used->all, context) == 0) used->all.push_back(context);
 }
 
 }  // namespace streamcopy::detail

@@ -1,10 +1,9 @@
 #include "execute/run.hpp"
 
 #include "driver/copies.hpp"
-#include "layout/boxes.hpp"
+#include "layout/layout.hpp"
 #include "memory/host_memory.hpp"
 #include "plan/staging.hpp"
-#include "staging/host_copy.hpp"
 #include "staging/pipeline.hpp"
 #include "support/trace.hpp"
 #include "support/waiting.hpp"
@@ -49,10 +48,6 @@ class executor : immovable {
   }
 
   void execute(const copy_step& step) { submit_by_rule(resolved(step.what, step.in)); }
-
-  void execute(const peer_step& step) {
-    submit_to_peer(resolved(step.what, step.in), step.dst_device, step.src_device, call_.handle());
-  }
 
   void execute(const batch_step& step) {
     for (std::span left = step.pieces; !left.empty();) {

@@ -2,20 +2,11 @@
 
 #include "driver/devices.hpp"
 #include "driver/wait_gate.hpp"
+#include "ptx.hpp"  // Generated.
 #include "sync/background.hpp"
 
 namespace streamcopy::detail {
 namespace {
-
-const char* const copy_ptx =
-#include "copy/copy.ptx.inc"
-    ;
-const char* const add_ptx =
-#include "add/add.ptx.inc"
-    ;
-const char* const add_sm_90_ptx =
-#include "add/add_sm_90.ptx.inc"
-    ;
 
 loaded_module load(kernel_set which, int device) {
   if (which == kernel_set::copy) return load_module(copy_ptx, copy_kernel_names);

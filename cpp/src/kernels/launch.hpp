@@ -1,7 +1,6 @@
 #pragma once
 
 #include "kernels/ids.hpp"
-#include "kernels/state.hpp"
 #include "sync/stream_call.hpp"
 
 namespace streamcopy::detail {

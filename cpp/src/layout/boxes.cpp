@@ -1,4 +1,4 @@
-#include "layout/boxes.hpp"
+#include "layout/layout.hpp"
 
 #include <limits>
 

@@ -80,13 +80,10 @@ void layout::arrange(side lead) {
   merge();
 }
 
-layout layout::packed(side which, std::byte* buffer) const {
+layout layout::packed(side which) const {
   layout result = *this;
-  if (which == side::dst) {
-    result.dst = buffer;
-  } else {
-    result.src = buffer;
-  }
+  if (which == side::dst) result.dst = nullptr;
+  if (which == side::src) result.src = nullptr;
   std::size_t inner_bytes = run_bytes;
   for (auto& each : std::views::reverse(result.axes)) {
     stride_of(each, which) = static_cast<std::ptrdiff_t>(inner_bytes);

@@ -43,8 +43,8 @@ struct layout {
   /// Reorders the axes so that one side is walked upwards through memory.
   void arrange(side lead);
 
-  /// With one side replaced by a packed buffer that has the runs in order.
-  [[nodiscard]] layout packed(side which, std::byte* buffer) const;
+  /// With one side replaced by offsets in a buffer that has the runs in order.
+  [[nodiscard]] layout packed(side which) const;
 
   /// Joins neighbouring axes, and the run, wherever both sides allow.
   void merge();
@@ -88,6 +88,21 @@ class partition {
   std::size_t step_;
   std::size_t cuts_;
   std::size_t count_;
+};
+
+/// A layout as one 2D or 3D copy for each point of the axes that are left.
+struct boxes {
+  axis rows{1, 0, 0};
+  axis slices{1, 0, 0};
+  std::vector<axis> looped;
+
+  explicit boxes(const layout& what);
+
+  [[nodiscard]] std::size_t calls() const noexcept {
+    std::size_t total = 1;
+    for (const auto& each : looped) total *= each.extent;
+    return total;
+  }
 };
 
 }  // namespace streamcopy::detail

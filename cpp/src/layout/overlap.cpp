@@ -69,16 +69,11 @@ void refuse_overlap(const layout& what) {
 
 bool share_a_byte(spaced_runs apart, spaced_runs other) {
   if (apart.count == 0 || other.count == 0) return false;
-  const auto upwards = [](const spaced_runs& runs) {
-    const auto step = static_cast<std::size_t>(std::abs(runs.step_bytes));
-    const std::size_t reach = (runs.count - 1) * step;
-    const std::uintptr_t begin = address_of(runs.first) - (runs.step_bytes < 0 ? reach : 0);
-    return std::pair{byte_range{begin, reach + runs.run_bytes}, step};
-  };
-  const auto [bounds, step] = upwards(apart);
-  const auto [other_bounds, other_step] = upwards(other);
+  const byte_range bounds = bounds_of(apart);
+  const byte_range other_bounds = bounds_of(other);
+  const auto other_step = static_cast<std::size_t>(std::abs(other.step_bytes));
   if (!bounds.meets(other_bounds)) return false;
-  const std::size_t period = std::max(step, apart.run_bytes);
+  const std::size_t period = std::max<std::size_t>(std::abs(apart.step_bytes), apart.run_bytes);
   long_loop loop;
   for (std::size_t i = 0; i < other.count; ++i, loop.step()) {
     const byte_range run{other_bounds.begin + (i * other_step), other.run_bytes};

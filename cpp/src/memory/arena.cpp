@@ -1,7 +1,5 @@
 #include "memory/arena.hpp"
 
-#include "support/huge_pages.hpp"
-
 #include <algorithm>
 #include <bit>
 #include <iterator>

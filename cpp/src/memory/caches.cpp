@@ -1,6 +1,6 @@
 #include "memory/caches.hpp"
 
-#include "driver/activity.hpp"
+#include "driver/devices.hpp"
 #include "driver/wait_gate.hpp"
 #include "support/config.hpp"
 #include "support/message.hpp"

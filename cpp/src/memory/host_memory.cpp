@@ -5,7 +5,7 @@
 #include "memory/pin_set.hpp"
 #include "memory/slab_pool.hpp"
 #include "support/config.hpp"
-#include "support/huge_pages.hpp"
+#include "support/limits.hpp"
 #include "support/message.hpp"
 
 #include <streamcopy/error.hpp>

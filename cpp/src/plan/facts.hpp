@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/basics.hpp"
-#include "kernels/state.hpp"
+#include "kernels/ids.hpp"
 #include "support/basics.hpp"
 
 #include <streamcopy/batch.hpp>

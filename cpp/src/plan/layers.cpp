@@ -1,7 +1,5 @@
 #include "plan/rows.hpp"
 
-#include <ranges>
-
 namespace streamcopy::detail {
 namespace {
 

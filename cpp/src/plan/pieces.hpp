@@ -1,7 +1,7 @@
 #pragma once
 
 #include "plan/plan.hpp"
-#include "support/reserve.hpp"
+#include "support/basics.hpp"
 
 namespace streamcopy::detail {
 

@@ -30,14 +30,6 @@ struct batch_step {
   slots in;
 };
 
-/// One range from one GPU to another.
-struct peer_step {
-  piece what;
-  slots in;
-  int dst_device;
-  int src_device;
-};
-
 /// A non-empty pair of views, and the memory that they lie in.
 struct located_view {
   layout what;
@@ -45,7 +37,7 @@ struct located_view {
   memory_facts src;
 };
 
-/// 2D or 3D copies.
+/// 2D or 3D copies, or a copy from one GPU to another.
 struct boxes_step {
   const located_view* view;
 };
@@ -86,8 +78,8 @@ struct host_step {
   std::size_t nbytes;
 };
 
-using step = std::variant<copy_step, batch_step, peer_step, boxes_step, launch_step, load_step,
-                          clear_step, stage_step, wait_step, host_step>;
+using step = std::variant<copy_step, batch_step, boxes_step, launch_step, load_step, clear_step,
+                          stage_step, wait_step, host_step>;
 
 /// All that a call queues, decided before any of it is. A small one allocates nothing. It owns its
 /// tables, but refers to the call's host indices.
@@ -170,7 +162,13 @@ class plan {
   }
 
   /// Begins a `stage_step`. Then call `add_chunk` for each chunk.
-  [[nodiscard]] std::vector<staged_chunk>& stage(side staged, std::size_t count);
+  [[nodiscard]] std::vector<staged_chunk>& stage(side staged, std::size_t count) {
+    auto& chunks = keep(std::vector<staged_chunk>{});
+    steps.push_back(stage_step{staged, count, &chunks});
+    summary.staged = true;
+    ends_drained = staged == side::dst;
+    return chunks;
+  }
 
   /// `plan_device_side()` adds the steps between `staging_memory` and the device.
   template <class Planner>
@@ -185,10 +183,29 @@ class plan {
   }
 
   /// The host waits for the stream, and then copies.
-  void copy_on_host(host_work work, std::size_t count);
+  void copy_on_host(host_work work, std::size_t count) {
+    steps.push_back(wait_step{});
+    steps.push_back(host_step{&keep(std::move(work)), count});
+    describe({.reason = "the host copies it, once the stream has drained"});
+    ends_drained = true;
+  }
 
  private:
-  void cross_link(side host, slot host_slot, std::vector<piece> ranges);
+  void cross_link(side host, slot host_slot, std::vector<piece> ranges) {
+    const bool up = host == side::src;
+    for (piece& each : ranges) {
+      const std::size_t offset = window_offset() + address_of(each.dst);
+      scratch_bytes = std::max(scratch_bytes, offset + each.nbytes);
+      each = up ? piece{at_offset(offset), each.src, each.nbytes}
+                : piece{const_cast<void*>(each.src), at_offset(offset), each.nbytes};
+    }
+    const slots in = up ? slots{slot::scratch, host_slot} : slots{host_slot, slot::scratch};
+    if (ranges.size() == 1) {
+      steps.push_back(copy_step{ranges.front(), in});
+    } else {
+      steps.push_back(batch_step{keep(std::move(ranges)), in});
+    }
+  }
 
   std::size_t reserved_{};
   std::vector<std::shared_ptr<const void>> kept_;

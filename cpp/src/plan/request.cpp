@@ -23,7 +23,10 @@ void request::sort_in(located_piece next, operand_names names) {
   switch (chosen) {
     case staging::none:
       if (needs_peer_call(*next.dst, *next.src, capturing)) {
-        append(to_peers_, next);
+        const auto [dst, src, nbytes] = next.what;
+        const layout range{static_cast<std::byte*>(dst), static_cast<const std::byte*>(src),
+                           nbytes};
+        queued_views_.emplace_back(located_view{range, *next.dst, *next.src}, names);
       } else {
         direct_.reserve(expected);
         direct_.add(next);
@@ -50,10 +53,6 @@ void request::add(located_view next, const operand_names& names) {
 void request::move_into(plan& out) && {
   out.nbytes += total_bytes_;
   std::move(direct_).move_into(out, facts_);
-  for (const auto& [what, dst, src] : to_peers_) {
-    out.steps.push_back(peer_step{what, {dst->in, src->in}, dst->device, src->device});
-    out.describe(by_peer_call);
-  }
   for (auto& [each, names] : queued_views_) plan_view(out, each, facts_, SIZE_MAX, names);
   if (uploads_in_stream_order_) out.steps.push_back(wait_step{});
   plan_packed(out, uploads_, side::src, padded_, facts_);

@@ -43,7 +43,6 @@ class request : immovable {
   bool padded_;
   std::size_t total_bytes_{};
   direct_batch direct_;
-  std::vector<located_piece> to_peers_;
   std::vector<located_piece> uploads_;
   bool uploads_in_stream_order_{};
   std::vector<located_piece> downloads_;

@@ -1,8 +1,7 @@
-#include "plan/row_numbers.hpp"
-
 #include "kernels/indices.hpp"
+#include "plan/rows.hpp"
+#include "support/basics.hpp"
 #include "support/message.hpp"
-#include "support/reserve.hpp"
 #include "support/waiting.hpp"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-#include "plan/view_kernels.hpp"
+#include "plan/views.hpp"
 
 #include <algorithm>
 #include <cstdlib>

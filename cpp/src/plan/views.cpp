@@ -1,7 +1,6 @@
 #include "plan/views.hpp"
 
-#include "layout/boxes.hpp"
-#include "plan/view_kernels.hpp"
+#include "layout/layout.hpp"
 
 namespace streamcopy::detail {
 namespace {
@@ -91,13 +90,9 @@ void plan_windows(plan& out, located_view job, std::size_t window, const call_fa
 void plan_on_device(plan& out, const located_view& job, const device_route& how,
                     const call_facts& facts) {
   const auto& [what, dst, src] = job;
-  if (what.contiguous()) {
-    const piece range{what.dst, what.src, what.run_bytes};
-    if (needs_peer_call(dst, src, facts.stream.capturing)) {
-      out.steps.emplace_back(peer_step{range, {dst.in, src.in}, dst.device, src.device});
-    } else {
-      out.steps.emplace_back(copy_step{range, {dst.in, src.in}});
-    }
+  const bool to_peer = needs_peer_call(dst, src, facts.stream.capturing);
+  if (what.contiguous() && !to_peer) {
+    out.steps.emplace_back(copy_step{{what.dst, what.src, what.run_bytes}, {dst.in, src.in}});
   } else if (how.window > 0) {
     plan_windows(out, job, how.window, facts);
   } else if (how.summary.api == api::kernel && kernel_serves(what, dst, src, facts.device)) {
@@ -109,7 +104,7 @@ void plan_on_device(plan& out, const located_view& job, const device_route& how,
 
 /// With one side replaced by a staging block.
 located_view with_block(const layout& what, const located_view& job, side staged) {
-  return {what.packed(staged, nullptr), staged == side::dst ? staging_memory : job.dst,
+  return {what.packed(staged), staged == side::dst ? staging_memory : job.dst,
           staged == side::src ? staging_memory : job.src};
 }
 
@@ -141,7 +136,7 @@ void plan_staged(plan& out, const located_view& job, side staged, const device_r
   chunks.reserve(parts.count());
   for (std::size_t i = 0; i < parts.count(); ++i) {
     const layout part = parts.part(i);
-    out.add_chunk(chunks, part.packed(other(staged), nullptr), part.nbytes(),
+    out.add_chunk(chunks, part.packed(other(staged)), part.nbytes(),
                   [&] { plan_on_device(out, with_block(part, job, staged), how, facts); });
   }
 }
@@ -209,7 +204,7 @@ bool keeps_view_whole(const located_view& job, const call_facts& facts) noexcept
   // Unless the kernel takes the view, pieces at least share their driver calls.
   const auto packed_away = [&](side staged, const memory_facts& memory) {
     return memory.kind == memory_kind::pageable && !facts.stream.capturing &&
-           job.what.packed(staged, nullptr).contiguous();
+           job.what.packed(staged).contiguous();
   };
   return packed_away(side::src, job.src) || packed_away(side::dst, job.dst) ||
          (facts.kernel == kernel_use::automatic &&

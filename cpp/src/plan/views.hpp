@@ -16,4 +16,7 @@ void plan_view(plan& out, located_view& job, const call_facts& facts,
 /// Whether a batch copies a pair of views as `copy` would, instead of as one piece for each run.
 [[nodiscard]] bool keeps_view_whole(const located_view& job, const call_facts& facts) noexcept;
 
+/// Adds one launch for a view: by tiles if it is a transposition, or else unit by unit.
+void plan_view_kernel(plan& out, located_view job, const call_facts& facts);
+
 }  // namespace streamcopy::detail

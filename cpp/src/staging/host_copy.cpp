@@ -1,4 +1,4 @@
-#include "staging/host_copy.hpp"
+#include "staging/pipeline.hpp"
 
 #include "support/waiting.hpp"
 

@@ -1,6 +1,5 @@
 #include "staging/pipeline.hpp"
 
-#include "staging/host_copy.hpp"
 #include "support/waiting.hpp"
 
 #include <algorithm>

@@ -1,17 +1,26 @@
 #pragma once
 
 #include "support/basics.hpp"
+#include "support/waiting.hpp"
 
-#include <sys/types.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-#include <atomic>
+#include <climits>
 
 namespace streamcopy::detail {
 
 /// Sleeps until `word` is woken, unless it no longer holds `seen`. Unlike `atomic::wait`, it does
 /// not yield first, which on a busy core costs a whole time slice.
-void sleep_on(std::atomic<unsigned>& word, unsigned seen) noexcept;
-void wake_sleepers_on(std::atomic<unsigned>& word) noexcept;
+inline void sleep_on(std::atomic<unsigned>& word, unsigned seen) noexcept {
+  syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, seen, nullptr, nullptr, 0);
+}
+
+inline void wake_sleepers_on(std::atomic<unsigned>& word) noexcept {
+  syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
+}
 
 /// A worker thread, as seen by those who wake it.
 ///
@@ -20,7 +29,7 @@ void wake_sleepers_on(std::atomic<unsigned>& word) noexcept;
 class alignas(64) sleeper : immovable {
  public:
   /// The worker's first call.
-  void enrol() noexcept;
+  void enrol() noexcept { thread_ = thread_number(); }
 
   /// For the worker. It returns at once if `has_work`, which is asked once a waker would see it.
   template <class HasWork>
@@ -30,13 +39,27 @@ class alignas(64) sleeper : immovable {
     while (asleep_ != 0) sleep_on(asleep_, 1);
   }
 
-  void wake() noexcept;
+  void wake() noexcept {
+    if (asleep_ == 0) return;
+    bar_from(sched_getcpu());
+    if (asleep_.exchange(0) != 0) wake_sleepers_on(asleep_);
+  }
 
   /// Lets it use the caller's core again.
   void unbar() noexcept { bar_from(-1); }
 
  private:
-  void bar_from(int cpu) noexcept;
+  void bar_from(int cpu) noexcept {
+    if (thread_ == 0 || changing_.exchange(true)) return;
+    cpu_set_t allowed;
+    if (cpu != barred_ && sched_getaffinity(thread_, sizeof allowed, &allowed) == 0) {
+      if (barred_ >= 0) CPU_SET(barred_, &allowed);
+      const bool bars = cpu >= 0 && CPU_ISSET(cpu, &allowed) && CPU_COUNT(&allowed) > 1;
+      if (bars) CPU_CLR(cpu, &allowed);
+      if (sched_setaffinity(thread_, sizeof allowed, &allowed) == 0) barred_ = bars ? cpu : -1;
+    }
+    changing_ = false;
+  }
 
   std::atomic<unsigned> asleep_{};
   std::atomic<pid_t> thread_{};

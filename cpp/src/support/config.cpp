@@ -158,8 +158,7 @@ std::size_t parse_size(std::string_view text, std::string_view label) {
   }
   const std::string suffix = trimmed_lowercase({rest, end});
   std::size_t scale = suffix.empty() || suffix == "b" || suffix == "bytes" ? 1 : 0;
-  std::size_t power = 1;
-  for (const std::string prefix : {"k", "m", "g", "t"}) {
+  for (std::size_t power = 1; const std::string prefix : {"k", "m", "g", "t"}) {
     power *= kib;
     if (suffix == prefix || suffix == prefix + "i" || suffix == prefix + "ib") scale = power;
   }

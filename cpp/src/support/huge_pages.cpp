@@ -1,4 +1,3 @@
-#include "support/huge_pages.hpp"
 
 #include "support/limits.hpp"
 #include "support/waiting.hpp"

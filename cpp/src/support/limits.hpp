@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <memory>
 #include <optional>
 
 namespace streamcopy::detail {
@@ -20,5 +21,10 @@ namespace streamcopy::detail {
 
 /// The affinity mask, cut down to this process's quota.
 [[nodiscard]] std::size_t usable_cpus();
+
+/// Whole huge pages, where Linux has them, that several threads have touched. A forked child shares
+/// them, as it does the driver's pinned memory: private ones would all be copied by each fork. Null
+/// if that much memory is not available.
+[[nodiscard]] std::shared_ptr<std::byte> map_touched_pages(std::size_t nbytes);
 
 }  // namespace streamcopy::detail

@@ -25,16 +25,25 @@ enum class access : std::uint8_t {
 
 class buffer_state;
 
-struct buffer_use {
-  buffer_state* buffer;
-  access how;
-};
-
-struct buffer_uses : inline_vector<buffer_use, 4> {
+class buffer_uses {
+ public:
   /// `buffer` is null for an operand that is in none.
   void add(buffer_state* buffer, access how) {
-    if (buffer != nullptr) push_back({buffer, how});
+    if (buffer != nullptr) listed_.emplace_back(buffer, how);
   }
+
+  /// Adds all of a list that outlives this one, in place of any added before.
+  void refer_to(const buffer_uses& others) noexcept { others_ = &others; }
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    if (others_ != nullptr) others_->for_each(visit);
+    for (const auto& [buffer, how] : listed_) visit(*buffer, how);
+  }
+
+ private:
+  inline_vector<std::pair<buffer_state*, access>, 4> listed_;
+  const buffer_uses* others_{};
 };
 
 }  // namespace streamcopy::detail

@@ -37,14 +37,11 @@ void close(const timeline_ptr& ending, stream_ref stream) noexcept {
   if (last && (!last->on || last->on == ending)) ending->closed = true;
 }
 
-thread_local bool thread_ended = false;
-
 struct thread_record : immovable {
   std::shared_ptr<const void> alive{std::make_shared<char>()};
   std::vector<timeline_ptr> per_thread_streams;
 
   ~thread_record() {
-    thread_ended = true;
     if (thread_number() == getpid()) return;  // The process is exiting.
     for (const auto& each : per_thread_streams) {
       close(each, stream_ref::from_integer(per_thread_handle));
@@ -52,14 +49,8 @@ struct thread_record : immovable {
   }
 };
 
-thread_record* this_thread() {
-  if (thread_ended) return nullptr;
-  thread_local thread_record record;
-  return &record;
-}
-
 thread_token this_program_thread() {
-  const thread_record* record = on_background_thread() ? nullptr : this_thread();
+  const thread_record* record = on_background_thread() ? nullptr : of_this_thread<thread_record>();
   return record != nullptr ? record->alive : thread_token{};
 }
 
@@ -130,7 +121,7 @@ bool consumer_stream::is_for_this_thread() const {
 }
 
 void close_at_thread_exit(const timeline_ptr& per_thread) {
-  thread_record* record = this_thread();
+  auto* record = of_this_thread<thread_record>();
   if (record == nullptr) return;
   per_thread->thread = record->alive;
   record->per_thread_streams.push_back(per_thread);

@@ -1,6 +1,6 @@
 #include "sync/stream_call.hpp"
 
-#include "driver/graphs.hpp"
+#include "driver/streams.hpp"
 #include "support/message.hpp"
 #include "sync/background.hpp"
 
@@ -9,9 +9,6 @@
 
 namespace streamcopy::detail {
 namespace {
-
-thread_local bool recent_streams_ended =
-    false;  // A later destructor of this thread may still copy.
 
 /// The streams that this thread has used lately, which spares the driver and the table's lock.
 struct recent_streams : immovable {
@@ -24,14 +21,6 @@ struct recent_streams : immovable {
 
   std::array<entry, 8> entries;
   std::size_t added{};
-
-  ~recent_streams() { recent_streams_ended = true; }
-
-  static recent_streams* of_this_thread() {
-    if (recent_streams_ended) return nullptr;
-    thread_local recent_streams recent;
-    return &recent;
-  }
 
   entry* find(stream_handle handle, context_handle context) noexcept {
     for (entry& each : entries) {
@@ -60,7 +49,7 @@ stream_call::stream_call(stream_ref stream, std::optional<int> device) : stream_
 }
 
 void stream_call::identify(std::optional<int> device) {
-  recent_streams* recent = recent_streams::of_this_thread();
+  auto* recent = of_this_thread<recent_streams>();
   context_ = current_context();
   const auto* known = recent != nullptr ? recent->find(handle(), context_) : nullptr;
   if (known != nullptr && stream_.is_default() && device && device != known->timeline->device) {
@@ -137,7 +126,7 @@ void stream_call::wait_for(stream_ref producer, std::optional<int> device) {
     const captured_event now{producer.get()};
     entered.reset();
     wait_for(now);
-  } else if (!is_idle(producer.get())) {
+  } else {  // Beside other work, asking whether it is idle takes three times as long as this.
     const fence now = stream_call{producer, device}.record();
     entered.reset();
     wait_for(now);
@@ -152,27 +141,29 @@ fence stream_call::record() {
   return {timeline_, slot};
 }
 
-void stream_call::begin(call_terms& terms, std::span<const buffer_use> uses) {
+void stream_call::begin(call_terms& terms, const buffer_uses& uses) {
   for (const dependency& each : terms.after) wait_for(each);
-  for (const auto& [buffer, how] : uses) buffer->order(*this, how, terms.depth);
+  uses.for_each([&](buffer_state& buffer, access how) { buffer.order(*this, how, terms.depth); });
   hold(std::move(terms.held));
   if (!capturing()) return;
   // Before anything is captured, since a graph could be launched without it if this failed.
   start_background();
   graph_ = std::make_shared<holdings>();
-  for (const buffer_use& each : uses) hold(each.buffer->memory);
+  uses.for_each([&](buffer_state& buffer, access) { hold(buffer.memory); });
   for (const auto& each : scratch_) hold(each);
   retain_in_graph(handle(), new owner{graph_}, release_graph_holdings);
 }
 
-transfer stream_call::end(std::span<const buffer_use> uses, bool drained) {
+transfer stream_call::end(const buffer_uses& uses, bool drained) {
   // Last, so that whoever sees a registration unused also sees the operands let go.
   for (owner& each : registered.tokens) hold(std::move(each));
   (graph_ ? *graph_ : attached_).owners = std::move(held_);
   if (capturing()) {
     graph_.reset();
-    const auto now = uses.empty() ? nullptr : std::make_shared<captured_event>(handle());
-    for (const auto& [buffer, how] : uses) buffer->add(now, how);
+    std::shared_ptr<captured_event> now;
+    uses.for_each([&](buffer_state& buffer, access how) {
+      buffer.add(now ? now : now = std::make_shared<captured_event>(handle()), how);
+    });
     return transfer_access::captured();
   }
   if (drained) {
@@ -182,14 +173,14 @@ transfer stream_call::end(std::span<const buffer_use> uses, bool drained) {
   }
   const auto [slot, result] = timeline_->record(handle(), attached_, true);
   fence now{timeline_, slot};
-  for (const auto& [buffer, how] : uses) buffer->add(now, how);
+  uses.for_each([&](buffer_state& buffer, access how) { buffer.add(now, how); });
   for (const auto& each : scratch_) each->add(now);
   require(result);
   timeline_->keep_up(slot);
   return transfer_access::at(std::move(now));
 }
 
-void stream_call::end_after_error(std::span<const buffer_use> uses) noexcept {
+void stream_call::end_after_error(const buffer_uses& uses) noexcept {
   try {
     end(uses, false);
   } catch (...) {  // The first error is the one to report, and the slot keeps the operands safe.

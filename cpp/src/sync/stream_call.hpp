@@ -51,7 +51,7 @@ class stream_call : immovable {
   /// Waits as `terms` says, and runs `queue()`, which returns whether it has drained the stream.
   /// What it queued is then guarded, and part of the buffers' histories, even if it throws.
   template <class Queue>
-  transfer guard(call_terms& terms, std::span<const buffer_use> uses, Queue queue) {
+  transfer guard(call_terms& terms, const buffer_uses& uses, Queue queue) {
     begin(terms, uses);
     bool drained = false;
     try {
@@ -86,9 +86,9 @@ class stream_call : immovable {
  private:
   void identify(std::optional<int> device);
   void wait_for_other_stream(const fence& earlier);
-  void begin(call_terms& terms, std::span<const buffer_use> uses);
-  transfer end(std::span<const buffer_use> uses, bool drained);
-  void end_after_error(std::span<const buffer_use> uses) noexcept;
+  void begin(call_terms& terms, const buffer_uses& uses);
+  transfer end(const buffer_uses& uses, bool drained);
+  void end_after_error(const buffer_uses& uses) noexcept;
 
   stream_ref stream_;
   context_handle context_{};

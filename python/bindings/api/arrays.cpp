@@ -1,9 +1,6 @@
 #include "api/module.hpp"
-#include "interop/exports.hpp"
-#include "interop/host_results.hpp"
-#include "interop/resources.hpp"
-#include "runtime/fast_calls.hpp"
-#include "runtime/native_type.hpp"
+#include "interop/device_array.hpp"
+#include "interop/makers.hpp"
 
 #include <numeric>
 

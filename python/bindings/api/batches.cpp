@@ -1,9 +1,6 @@
 #include "api/batches.hpp"
 #include "api/module.hpp"
-#include "api/uploads.hpp"
-#include "interop/records.hpp"
-#include "interop/resources.hpp"
-#include "runtime/fast_calls.hpp"
+#include "interop/makers.hpp"
 
 namespace bindings {
 namespace {
@@ -27,12 +24,7 @@ py::object to_device_batch(py::handle srcs, py::handle stream, py::handle read, 
   const auto sources = from.add_to(current, use::read);
   const sc::allocation_options memory{to_resource(resource),
                                       sources.empty() ? std::nullopt : from.all[0].device};
-  std::vector<sc::buffer> results;
-  current.run([&](core_arguments& terms) {
-    auto made = sc::to_device_batch(sources, terms.stream, {terms.for_copy(when), memory});
-    results = std::move(made.results);
-    return std::move(made.done);
-  });
+  auto results = current.upload(sources, when, memory).results;
   py::list arrays{results.size()};
   for (std::size_t i = 0; i < results.size(); ++i) {
     arrays[i] = current.make_result(std::move(results[i]), std::move(from.all[i].type));

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "api/python_call.hpp"
-#include "interop/records.hpp"
+#include "interop/operand.hpp"
 
 // What the functions for many pieces share.
 namespace bindings {
@@ -31,7 +31,7 @@ struct operand_list {
     all.reserve(objects.size());
     for (const py::handle each : objects) {
       check_signals_at(all.size());
-      all.emplace_back(each, label{name, std::ssize(all)});
+      all.emplace_back(each, operand_name{name, all.size()});
     }
   }
 
@@ -87,5 +87,18 @@ inline bool is_native_integer_vector(py::handle given) {
   return array.ndim() == 1 && (dtype.kind() == 'i' || dtype.kind() == 'u') &&
          dtype.byteorder() != '>';
 }
+
+/// Whether `to_device` and `to_device_batch` take these two, by their `like` argument.
+inline bool wants_library(py::handle like, py::handle resource) {
+  if (omitted(like)) return false;
+  if (!omitted(resource)) {
+    raise(PyExc_TypeError, "like and mr both say who allocates the result; pass one of them");
+  }
+  return true;
+}
+
+py::object to_device_like(py::handle src, py::handle stream, py::handle read, py::handle like);
+py::object to_device_batch_like(py::handle srcs, py::handle stream, py::handle read,
+                                py::handle like);
 
 }  // namespace bindings

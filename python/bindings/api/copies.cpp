@@ -1,9 +1,6 @@
 #include "api/batches.hpp"
 #include "api/module.hpp"
-#include "api/uploads.hpp"
-#include "interop/records.hpp"
-#include "interop/resources.hpp"
-#include "runtime/fast_calls.hpp"
+#include "interop/makers.hpp"
 
 namespace bindings {
 namespace {

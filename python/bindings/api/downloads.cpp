@@ -1,8 +1,6 @@
 #include "api/batches.hpp"
 #include "api/module.hpp"
-#include "interop/host_results.hpp"
 #include "interop/makers.hpp"
-#include "runtime/fast_calls.hpp"
 
 // Copies into new host arrays.
 namespace bindings {
@@ -131,15 +129,12 @@ py::object start_download(py::handle srcs, py::handle stream, py::handle like,
     }
   }
 
-  std::vector<sc::buffer> copies;
-  const py::object transfer = current.start([&](core_arguments& terms) {
-    if (nbytes == 0) return sc::transfer{};
-    if (!snapshot) return sc::copy_batch(dsts, views, terms.stream, terms.for_batch({}));
-    auto made =
-        sc::to_device_batch(views, terms.stream, {terms.for_copy(sc::read_mode::automatic)});
-    copies = std::move(made.results);
-    return std::move(made.done);
-  });
+  auto [copies, done] = snapshot && nbytes > 0 ? current.upload(views) : sc::batch_upload{};
+  if (!snapshot && nbytes > 0) {
+    done = current.run([&](core_arguments& terms) {
+      return sc::copy_batch(dsts, views, terms.stream, terms.for_batch({}));
+    });
+  }
   if (nbytes > 0) current.make_producers_wait();
   py::list later;
   for (std::size_t i = 0; i < copies.size(); ++i) {
@@ -147,7 +142,7 @@ py::object start_download(py::handle srcs, py::handle stream, py::handle like,
     later.append(py::make_tuple(targets[i],
                                 current.make_result(std::move(copies[i]), bytes_of(sources[i]))));
   }
-  return py::make_tuple(results, transfer, later);
+  return py::make_tuple(results, current.to_python(done), later);
 }
 
 }  // namespace

@@ -1,8 +1,5 @@
 #include "api/module.hpp"
 #include "api/python_call.hpp"
-#include "runtime/fast_calls.hpp"
-
-#include <algorithm>
 
 namespace bindings {
 namespace {
@@ -34,7 +31,7 @@ class operation_reader {
  public:
   explicit operation_reader(python_call& current) : call_{current} {}
 
-  sc::mem_op read(py::handle op, label name) {
+  sc::mem_op read(py::handle op, operand_name name) {
     const auto kind = kind_of(op);
     if (!kind) {
       raise(PyExc_TypeError, name, " is ", shown(op), "; use WaitValue, WriteValue, ",
@@ -60,7 +57,7 @@ class operation_reader {
   }
 
  private:
-  void locate(py::handle target, py::handle dtype, label name, use how) {
+  void locate(py::handle target, py::handle dtype, operand_name name, use how) {
     std::optional<bool> wide;
     if (!dtype.is_none()) wide = to_choice(dtype, {"u32", "u64"}, name, "has the dtype") == 1;
     if (PyLong_Check(target.ptr()) ||
@@ -78,7 +75,7 @@ class operation_reader {
     }
   }
 
-  void add_view(py::handle target, label name, use how) {
+  void add_view(py::handle target, operand_name name, use how) {
     operand used{target, name};
     call_.add(used, how);
     used.require_writable();
@@ -100,7 +97,7 @@ class operation_reader {
   }
 
   /// The core checks that an unsigned value fits.
-  [[nodiscard]] std::uint64_t to_value(py::handle value, label name) const {
+  [[nodiscard]] std::uint64_t to_value(py::handle value, operand_name name) const {
     if (!signed_) return to_unsigned(value, name);
     int overflow = 0;
     const auto number = PyLong_AsLongLongAndOverflow(to_integer(value, name).ptr(), &overflow);
@@ -131,7 +128,7 @@ py::object batch_mem_op(py::handle ops, py::handle stream) {
   std::vector<sc::mem_op> parsed;
   parsed.reserve(given.size());
   for (const py::handle each : given) {
-    parsed.push_back(operations.read(each, {"ops", std::ssize(parsed)}));
+    parsed.push_back(operations.read(each, {"ops", parsed.size()}));
   }
   return current.start([&](core_arguments& terms) {
     return sc::batch_mem_op(parsed, terms.stream, std::move(terms.held));

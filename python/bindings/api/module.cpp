@@ -1,5 +1,4 @@
 #include "api/module.hpp"
-
 #include "interop/streams.hpp"
 
 PYBIND11_MODULE(_core, module) {
@@ -7,7 +6,6 @@ PYBIND11_MODULE(_core, module) {
   install_interpreter_hooks();
   bind_streams(module);
   bind_transfers(module);
-  bind_completions(module);
   bind_arrays(module);
   bind_copies(module);
   bind_batches(module);

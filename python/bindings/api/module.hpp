@@ -1,11 +1,11 @@
 #pragma once
 
-#include "runtime/python.hpp"
+#include "runtime/fast_calls.hpp"
+#include "runtime/native_type.hpp"
 
 namespace bindings {
 
 void bind_transfers(py::module_& module);
-void bind_completions(py::module_& module);
 void bind_arrays(py::module_& module);
 void bind_copies(py::module_& module);
 void bind_batches(py::module_& module);

@@ -1,6 +1,5 @@
 #include "api/batches.hpp"
 #include "api/module.hpp"
-#include "runtime/fast_calls.hpp"
 
 namespace bindings {
 namespace {

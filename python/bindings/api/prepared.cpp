@@ -1,8 +1,6 @@
 #include "api/module.hpp"
 #include "api/row_sides.hpp"
 #include "api/watched_operands.hpp"
-#include "runtime/fast_calls.hpp"
-#include "runtime/native_type.hpp"
 
 namespace bindings {
 namespace {

@@ -1,6 +1,6 @@
 #include "api/python_call.hpp"
 
-#include "runtime/startup.hpp"
+#include "runtime/python.hpp"
 
 #include <algorithm>
 

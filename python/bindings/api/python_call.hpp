@@ -1,6 +1,5 @@
 #pragma once
 
-#include "api/transfers.hpp"
 #include "interop/operand.hpp"
 
 namespace bindings {
@@ -13,6 +12,9 @@ enum class use : std::uint8_t {
 
 /// Whether a call waits for each operand's own stream.
 enum class producers : std::uint8_t { ignored, waited_for };
+
+/// A `Transfer`. Once it has reported completion, `held` has been let go.
+[[nodiscard]] py::object make_transfer(sc::transfer work, held_objects held);
 
 /// What the core needs of a call. The options take `held`.
 struct core_arguments {
@@ -36,12 +38,10 @@ struct core_arguments {
 
 /// One call from Python: its stream, what it holds and what it waits for. Offer every operand, then
 /// add them, then run. The operands must stay where they are until then.
-class python_call {
+class python_call : immovable {
  public:
   python_call(py::handle stream, producers ordering);
   ~python_call();
-  python_call(const python_call&) = delete;
-  python_call& operator=(const python_call&) = delete;
 
   /// For a call that cannot be captured: `None` never means a library's capturing stream.
   void stay_outside_captures() noexcept { may_join_capture_ = false; }
@@ -90,6 +90,17 @@ class python_call {
     return make_transfer(std::move(done), held_);
   }
 
+  /// Runs `to_device_batch`.
+  sc::batch_upload upload(std::span<const sc::view> srcs, sc::read_mode read = {},
+                          const sc::allocation_options& memory = {}) {
+    sc::batch_upload made;
+    run([&](core_arguments& terms) {
+      made = sc::to_device_batch(srcs, terms.stream, {terms.for_copy(read), memory});
+      return made.done;
+    });
+    return made;
+  }
+
   /// Wraps a buffer that `run` has filled.
   [[nodiscard]] py::object make_result(sc::buffer filled, array_type type);
 
@@ -127,5 +138,8 @@ class python_call {
 
 /// From a `wait_producer` argument.
 [[nodiscard]] producers to_ordering(py::handle wait_producer);
+
+[[nodiscard]] py::object make_plan(const sc::explanation& summary);
+[[nodiscard]] py::object make_plan(const sc::add_plan& chosen);
 
 }  // namespace bindings

@@ -1,7 +1,5 @@
 #include "api/module.hpp"
 #include "api/python_call.hpp"
-#include "runtime/fast_calls.hpp"
-#include "runtime/native_type.hpp"
 
 namespace bindings {
 namespace {

@@ -1,6 +1,5 @@
 #include "api/module.hpp"
 #include "api/python_call.hpp"
-#include "runtime/fast_calls.hpp"
 
 // What `streamcopy.rmm` is built on.
 namespace bindings {
@@ -71,7 +70,7 @@ py::object copy_prefix(py::handle dst, py::handle src, py::handle nbytes, py::ha
     if (PyLong_Check(given.ptr())) {
       return sc::view{reinterpret_cast<void*>(to_unsigned(given, {name})), count};
     }
-    operand& used = operands.at(how == use::write ? 0 : 1).emplace(given, label{name});
+    operand& used = operands.at(how == use::write ? 0 : 1).emplace(given, operand_name{name});
     current.add(used, how);
     if (!used.strides.empty() || used.type.nbytes() < count) {
       raise(PyExc_ValueError, name, " does not have ", count, " contiguous bytes");

@@ -1,7 +1,5 @@
 #include "api/row_sides.hpp"
 
-#include <ranges>
-
 namespace bindings {
 namespace {
 
@@ -30,7 +28,7 @@ bool is_plain_bytes(const array_type& type) {
 index_argument::index_argument(py::handle given, const char* name) {
   if (omitted(given) || read_short_list(given)) return;
   object_ = to_index(given, name);
-  operand_.emplace(object_, label{name});
+  operand_.emplace(object_, operand_name{name});
 }
 
 /// NumPy takes longer to convert one than the rest of a small call does.
@@ -42,7 +40,7 @@ bool index_argument::read_short_list(py::handle given) {
     if (PyLong_CheckExact(item)) listed_.push_back(PyLong_AsLongLongAndOverflow(item, &overflow));
     if (!PyLong_CheckExact(item) || overflow != 0) return false;
   }
-  for_core = {listed_.data(), listed_.size()};
+  for_core = {.data = listed_.data(), .count = listed_.size(), .pageable = true};
   return true;
 }
 
@@ -79,10 +77,10 @@ row_side::row_side(py::handle array, const char* name, py::handle index, const c
     layers_.reserve(objects_.size());
     for (const py::handle each : objects_) {
       check_signals_at(layers_.size());
-      layers_.emplace_back(each, label{name, std::ssize(layers_)});
+      layers_.emplace_back(each, operand_name{name, layers_.size()});
     }
   } else {
-    layers_.emplace_back(array, label{name});
+    layers_.emplace_back(array, operand_name{name});
   }
 }
 

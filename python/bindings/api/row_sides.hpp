@@ -5,11 +5,9 @@
 namespace bindings {
 
 /// A `dst_index` or `src_index`, which may have been left out.
-class index_argument {
+class index_argument : immovable {
  public:
   index_argument(py::handle given, const char* name);
-  index_argument(const index_argument&) = delete;
-  index_argument& operator=(const index_argument&) = delete;
 
   void offer_to(python_call& current) const;
 

@@ -1,14 +1,13 @@
 #include "api/module.hpp"
 #include "api/row_sides.hpp"
-#include "interop/records.hpp"
-#include "runtime/fast_calls.hpp"
+#include "interop/operand.hpp"
 
 #include <pybind11/stl.h>
 
 namespace bindings {
 namespace {
 
-sc::element_type to_element_type(const py::dtype& dtype, label name) {
+sc::element_type to_element_type(const py::dtype& dtype, operand_name name) {
   constexpr std::array names{"float16", "bfloat16", "float32", "float64", "int32", "int64"};
   static std::array<py::handle, names.size()> known;
   const auto* found = std::ranges::find_if(known, [&](py::handle each) { return each.is(dtype); });

@@ -1,7 +1,5 @@
 #include "api/module.hpp"
 #include "interop/streams.hpp"
-#include "runtime/release.hpp"
-#include "runtime/startup.hpp"
 
 #include <pybind11/stl.h>
 
@@ -15,7 +13,7 @@ sc::setting find_setting(std::string_view name) {
   std::string known;
   for (const auto& each : sc::describe_settings()) {
     if (each.name == name) return each.id;
-    known += text(known.empty() ? "" : ", ", each.name);
+    known += message(known.empty() ? "" : ", ", each.name);
   }
   raise(PyExc_TypeError, "there is no setting '", name, "'; the settings are ", known);
 }
@@ -49,16 +47,17 @@ void bind_settings(py::module_& module) {
              });
 }
 
+py::object trim() { return py::bool_{without_gil(sc::trim)}; }
+
+py::object warm_up(py::handle device) {
+  const auto refusal = without_gil([on = device_or_current(device)] { return sc::warm_up(on); });
+  return refusal.empty() ? py::object{py::none{}} : py::str{refusal};
+}
+
 template <auto Function>
-void define_for_peers(py::module_& module, const char* name, const char* doc) {
-  module.def(
-      name,
-      [](py::handle device, py::handle peer) {
-        const int from = device_or_current(device);
-        const int to = device_or_current(peer);
-        return without_gil([&] { return Function(from, to); });
-      },
-      "device"_a, "peer"_a, doc);
+auto for_peers(py::handle device, py::handle peer) {
+  const int from = device_or_current(device);
+  return without_gil([from, to = device_or_current(peer)] { return Function(from, to); });
 }
 
 void bind_devices(py::module_& module) {
@@ -89,22 +88,15 @@ void bind_devices(py::module_& module) {
     const auto has = without_gil([&] { return sc::supported_mem_ops(number); });
     return py::make_tuple(has.wide_values, has.wait_nor, has.flush, has.atomic_reduction);
   });
-  module.def(
-      "warm_up",
-      [](py::handle device) -> std::optional<std::string> {
-        const int number = device_or_current(device);
-        auto refusal = without_gil([&] { return sc::warm_up(number); });
-        return refusal.empty() ? std::nullopt : std::optional{std::move(refusal)};
-      },
-      "device"_a = py::none{},
-      "Do the slow parts of first use now; loading the kernel waits for the GPU.\n\n"
-      "Returns None, or the reason why the kernel is unavailable.");
-  define_for_peers<sc::can_access_peer>(
-      module, "can_access_peer", "Whether `device` can reach the memory of `peer` directly.");
-  define_for_peers<sc::enable_peer_access>(module, "enable_peer_access",
-                                           "Let `device` reach the memory of `peer` directly.");
-  define_for_peers<sc::disable_peer_access>(module, "disable_peer_access",
-                                            "Undo `enable_peer_access`.");
+  define<warm_up>(module, "warm_up(device=None)",
+                  "Do the slow parts of first use now; loading the kernel waits for the GPU.\n\n"
+                  "Returns None, or the reason why the kernel is unavailable.");
+  module.def("can_access_peer", for_peers<sc::can_access_peer>, "device"_a, "peer"_a,
+             "Whether `device` can reach the memory of `peer` directly.");
+  module.def("enable_peer_access", for_peers<sc::enable_peer_access>, "device"_a, "peer"_a,
+             "Let `device` reach the memory of `peer` directly.");
+  module.def("disable_peer_access", for_peers<sc::disable_peer_access>, "device"_a, "peer"_a,
+             "Undo `enable_peer_access`.");
 }
 
 }  // namespace
@@ -127,14 +119,9 @@ void bind_system(py::module_& module) {
                           now.device_in_use, now.events, now.threads,
                           without_gil(sc::device_reserved), sc::pageable_bytes());
   });
-  module.def(
-      "trim",
-      [] {
-        ensure_started();
-        return without_gil(sc::trim);
-      },
-      "Return unused memory to the driver, which waits for running GPU work.\n\n"
-      "While a WaitValue or a stall is pending it does nothing, and returns False.");
+  define<trim>(module, "trim()",
+               "Return unused memory to the driver, which waits for running GPU work.\n\n"
+               "While a WaitValue or a stall is pending it does nothing, and returns False.");
 }
 
 }  // namespace bindings

@@ -1,6 +1,5 @@
 #include "api/module.hpp"
 #include "interop/streams.hpp"
-#include "runtime/startup.hpp"
 
 #include <streamcopy/measure.hpp>
 #include <streamcopy/testing.hpp>

@@ -1,10 +1,13 @@
-#include "api/transfers.hpp"
+#include "api/python_call.hpp"
 
 #include "api/module.hpp"
-#include "runtime/native_type.hpp"
+
+#include <pybind11/stl.h>
+#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <cmath>
+#include <mutex>
 
 namespace bindings {
 namespace {
@@ -45,13 +48,48 @@ void wait(py::handle object, py::handle timeout) {
   self.held.let_go();
 }
 
+/// What `await` is built on. The thread that finds a transfer done makes a descriptor readable,
+/// which needs neither the GIL nor the release thread.
+class completions : immovable, public std::enable_shared_from_this<completions> {
+ public:
+  completions() : descriptor_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)} {
+    if (descriptor_ < 0) checked(PyErr_SetFromErrno(PyExc_OSError));
+  }
+  ~completions() { close(descriptor_); }
+
+  [[nodiscard]] int descriptor() const noexcept { return descriptor_; }
+
+  void watch(py::handle transfer, std::uint64_t token) {
+    transfer_type::self(transfer).work.on_completion(
+        [weak = weak_from_this(), token](const std::exception_ptr&) {
+          if (const auto self = weak.lock()) self->add(token);
+        });
+  }
+
+  std::vector<std::uint64_t> take() {
+    const std::scoped_lock lock{mutex_};
+    eventfd_t count = 0;
+    eventfd_read(descriptor_, &count);
+    return std::exchange(tokens_, {});
+  }
+
+ private:
+  void add(std::uint64_t token) {
+    const std::scoped_lock lock{mutex_};
+    if (tokens_.empty()) eventfd_write(descriptor_, 1);
+    tokens_.push_back(token);
+  }
+
+  int descriptor_;
+  std::mutex mutex_;
+  std::vector<std::uint64_t> tokens_;
+};
+
 }  // namespace
 
 py::object make_transfer(sc::transfer work, held_objects held) {
   return transfer_type::make(transfer_object{std::move(work), std::move(held)});
 }
-
-const sc::transfer& transfer_in(py::handle transfer) { return transfer_type::self(transfer).work; }
 
 py::object make_plan(const sc::explanation& summary) {
   constexpr std::array apis{"none", "memcpy_async", "memcpy_batch_async", "kernel"};
@@ -81,6 +119,11 @@ void bind_transfers(py::module_& module) {
   transfer_type::property(
       "captured", [](const transfer_object& self) { return self.work.captured(); },
       "Whether the work went into a graph. It then has no completion.");
+  py::class_<completions, std::shared_ptr<completions>>{module, "Completions"}
+      .def(py::init())
+      .def("fileno", &completions::descriptor)
+      .def("watch", &completions::watch)
+      .def("take", &completions::take);
 }
 
 }  // namespace bindings

@@ -1,10 +1,7 @@
-#include "api/uploads.hpp"
 
 #include "api/batches.hpp"
 #include "api/module.hpp"
 #include "interop/makers.hpp"
-#include "runtime/fast_calls.hpp"
-#include "runtime/native_type.hpp"
 
 // Copies into new device arrays that each have their own allocation, and may be another library's.
 namespace bindings {
@@ -47,7 +44,8 @@ class new_arrays {
         if (entries_[i].source == nullptr || results[i]) continue;
         dsts[i] = ours[i] = sc::buffer{srcs_[i].nbytes(), terms.stream};
       }
-      if (entries_.size() == 1 && entries_[0].source && entries_[0].source->name.index < 0) {
+      const source_array* only = entries_.size() == 1 ? entries_[0].source : nullptr;
+      if (only != nullptr && only->name.index == operand_name::no_index) {
         return sc::copy(dsts[0], srcs_[0], terms.stream, terms.for_copy(read));
       }
       return sc::copy_batch(dsts, srcs_, terms.stream, terms.for_batch({.read = read}));
@@ -184,13 +182,10 @@ py::object send(py::handle srcs, py::handle stream) {
   const auto was_read = [](const sc::view& each) {
     return each.nbytes() == 0 || (each.was_read != nullptr && *each.was_read);
   };
-  sent.arrived = current.run([&](core_arguments& terms) {
-    auto made =
-        sc::to_device_batch(views, terms.stream, {terms.for_copy(sc::read_mode::automatic)});
-    sent.parts = std::move(made.results);
-    sent.device = sc::device_of(terms.stream);
-    return std::move(made.done);
-  });
+  auto made = current.upload(views);
+  sent.parts = std::move(made.results);
+  sent.arrived = std::move(made.done);
+  sent.device = current.look(sc::device_of);
   const py::object reading =
       make_transfer(std::ranges::all_of(views, was_read) ? sc::transfer{} : sent.arrived, {});
   for (std::size_t i = 0; i < sent.parts.size(); ++i) {

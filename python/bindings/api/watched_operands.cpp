@@ -15,7 +15,7 @@ bool watched_operands::is_new(py::handle allocation) {
   return true;
 }
 
-void watched_operands::watch_array(py::handle array, label name) {
+void watched_operands::watch_array(py::handle array, operand_name name) {
   auto root = py::reinterpret_borrow<py::array>(array);
   while (root.base() && py::isinstance<py::array>(root.base())) root = root.base();
   if (!root.owndata() || !is_new(root)) return;
@@ -37,7 +37,7 @@ void watched_operands::add(const operand& used) {
   }
   library_id library = used.current_in;
   if (const type_traits traits{used.object}; traits.watch()) {
-    const py::tuple parts = invoke(traits.watch(), used.object, py::str{text(used.name)});
+    const py::tuple parts = invoke(traits.watch(), used.object, py::str{message(used.name)});
     const auto [storage, data_ptr, view] = std::array<py::object, 3>{parts[0], parts[1], parts[2]};
     if (is_new(storage)) {
       held_.append(data_ptr);

@@ -28,7 +28,7 @@ class watched_operands {
   /// `object` is a NumPy array that owns its memory, a storage, or an operand to read again.
   struct watch {
     py::handle object;
-    label name;
+    operand_name name;
     const void* data;
     std::size_t nbytes;
     py::handle data_ptr{};  ///< A storage's method.
@@ -37,7 +37,7 @@ class watched_operands {
   };
 
   bool is_new(py::handle allocation);
-  void watch_array(py::handle array, label name);
+  void watch_array(py::handle array, operand_name name);
 
   py::list held_;  // Each run holds this too. A DeviceArray's memory needs no holding.
   py::list ours_;

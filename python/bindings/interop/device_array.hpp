@@ -7,12 +7,10 @@ namespace bindings {
 
 /// A `DeviceArray`: a buffer with a shape, and the stream that it was made on, which is its home.
 /// Transfers and DLPack consumers hold the buffer, never this.
-class device_array {
+class device_array : immovable {
  public:
   device_array(sc::buffer memory, array_type type, python_stream home) noexcept;
   ~device_array();
-  device_array(const device_array&) = delete;
-  device_array& operator=(const device_array&) = delete;
 
   [[nodiscard]] static py::object make(sc::buffer memory, array_type type, python_stream home);
   [[nodiscard]] static device_array* from(py::handle object) noexcept;
@@ -54,5 +52,9 @@ class device_array {
   std::optional<sc::exposure> exposed_;
   bool finalized_{};
 };
+
+[[nodiscard]] py::dict array_interface(device_array& self);
+
+void bind_dlpack(py::handle array_class);
 
 }  // namespace bindings

@@ -65,10 +65,10 @@ py::dtype to_dtype(py::handle spelling) {
   return cacheable ? cached(spelling, find) : py::dtype{find()};
 }
 
-py::dtype to_dtype(dlpack::data_type type, label name) {
+py::dtype to_dtype(dlpack::data_type type, operand_name name) {
   return cached(py::int_{(std::int64_t{type.lanes - 1} << 16) | (type.code << 8) | type.bits}, [&] {
     return invoke(imported("streamcopy._interop.dtypes", "from_dlpack"), py::int_{type.code},
-                  py::int_{type.bits}, py::int_{type.lanes}, py::str{text(name)});
+                  py::int_{type.bits}, py::int_{type.lanes}, py::str{message(name)});
   });
 }
 
@@ -80,7 +80,7 @@ dlpack::data_type to_dlpack_type(const py::dtype& dtype) {
   return {code.cast<std::uint8_t>(), static_cast<std::uint8_t>(8 * dtype.itemsize()), 1};
 }
 
-void refuse_references(const py::dtype& dtype, label name) {
+void refuse_references(const py::dtype& dtype, operand_name name) {
   constexpr std::uint64_t has_references = 1;
   if ((dtype.flags() & has_references) == 0) return;
   raise(PyExc_TypeError, name, " is ", shown(dtype), ", whose elements point to objects on the ",

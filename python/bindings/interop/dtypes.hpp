@@ -28,13 +28,13 @@ struct array_type {
 /// From a name, a type string, a type or a dtype.
 [[nodiscard]] py::dtype to_dtype(py::handle spelling);
 
-[[nodiscard]] py::dtype to_dtype(dlpack::data_type type, label name);
+[[nodiscard]] py::dtype to_dtype(dlpack::data_type type, operand_name name);
 
 /// Raises `BufferError` if DLPack has none.
 [[nodiscard]] dlpack::data_type to_dlpack_type(const py::dtype& dtype);
 
 /// Throws for a dtype whose elements are references.
-void refuse_references(const py::dtype& dtype, label name);
+void refuse_references(const py::dtype& dtype, operand_name name);
 
 [[nodiscard]] bool same_dtype(const py::dtype& one, const py::dtype& other);
 

@@ -1,4 +1,4 @@
-#include "interop/exports.hpp"
+#include "interop/device_array.hpp"
 #include "runtime/fast_calls.hpp"
 #include "runtime/native_type.hpp"
 

@@ -1,4 +1,4 @@
-#include "interop/host_results.hpp"
+#include "interop/makers.hpp"
 
 #include <cstdlib>
 #include <cstring>

@@ -4,7 +4,7 @@
 
 #include <deque>
 
-// Results that are another library's arrays.
+// Who allocates a result: another library, an RMM resource, or NumPy with our memory.
 namespace bindings {
 
 /// An array to copy from, apart from the object that it was read from.
@@ -13,7 +13,7 @@ struct source_array {
   array_type type;
   extents dense_strides;  ///< In bytes. Set if it fills one range, in another order than row-major.
   py::object kind;        ///< Its Python type.
-  label name;
+  operand_name name;
 
   /// The operand must have been added to a call.
   explicit source_array(operand& read);
@@ -74,5 +74,13 @@ class maker_set {
   py::object choice_;
   std::deque<std::pair<py::object, maker>> known_;
 };
+
+/// An ordinary NumPy array, not initialised. A large one reuses the memory of earlier ones.
+[[nodiscard]] py::array new_host_array(const array_type& type);
+
+[[nodiscard]] py::array new_pinned_array(const array_type& type);
+
+/// An `mr` argument: an RMM resource, or nothing for our own pools.
+[[nodiscard]] std::shared_ptr<sc::memory_resource> to_resource(py::handle resource);
 
 }  // namespace bindings

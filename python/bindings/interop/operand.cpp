@@ -2,7 +2,7 @@
 
 namespace bindings {
 
-operand::operand(py::handle given, label given_name)
+operand::operand(py::handle given, operand_name given_name)
     : object{given}, name{given_name}, ours{device_array::from(given)} {
   if (ours != nullptr) {
     data = ours->memory().data();
@@ -33,8 +33,8 @@ void operand::finish(sc::stream_ref stream, bool ordered, bool is_source) {
     if (ordered) invoke(imported(helpers, "order_by_dlpack"), object, handle);
     return;
   }
-  const py::tuple answer = invoke(imported(helpers, "export"), object, py::str{text(name)}, handle,
-                                  py::bool_{ordered}, py::bool_{is_source});
+  const py::tuple answer = invoke(imported(helpers, "export"), object, py::str{message(name)},
+                                  handle, py::bool_{ordered}, py::bool_{is_source});
   const py::object exported = answer[0];
   if (py::isinstance<py::array>(exported)) {
     read_numpy(*this, exported);

@@ -9,7 +9,7 @@ namespace bindings {
 /// A Python object's memory.
 struct operand {
   py::handle object;
-  label name;
+  operand_name name;
   void* data{};
   array_type type{};
   extents strides{};  ///< In bytes. Empty for row-major.
@@ -25,7 +25,7 @@ struct operand {
   bool was_read{};  ///< The core sets it, for a source that it need not hold.
 
   /// Reads the object by the fastest protocol that it has.
-  operand(py::handle given, label given_name);
+  operand(py::handle given, operand_name given_name);
 
   /// Whether it still needs `finish`, since DLPack must be told the stream.
   [[nodiscard]] bool deferred() const noexcept { return !type.dtype || orders_by_dlpack; }
@@ -60,5 +60,18 @@ void read_attributes(operand& into, py::handle attributes, py::handle current_st
 void require_match(const operand& dst, const operand& src);
 
 void require_same_dtype(const operand& dst, const operand& src);
+
+/// The bytes of one element that a write may touch. Empty if that is all of them. What lies between
+/// the fields of a record may be another view's fields, so it is never written.
+[[nodiscard]] std::vector<sc::row_part> written_parts(const operand& dst);
+
+/// Lists of views for a batch.
+struct view_pairs {
+  std::vector<sc::view> dsts;
+  std::vector<sc::view> srcs;
+
+  /// Adds a pair of views for each of `parts`. The operands must match.
+  void add_parts(operand& dst, operand& src, std::span<const sc::row_part> parts);
+};
 
 }  // namespace bindings

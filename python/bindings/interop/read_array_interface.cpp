@@ -1,5 +1,5 @@
 #include "interop/operand.hpp"
-#include "runtime/startup.hpp"
+#include "runtime/python.hpp"
 
 namespace bindings {
 namespace {
@@ -34,7 +34,7 @@ void read_array_interface(operand& into, const type_traits& traits) {
                                interned("strides"), interned("stream"), interned("mask")};
   const auto interface = optional_attribute(into.object, attribute);
   if (!interface) return;
-  const label name = into.name;
+  const operand_name name = into.name;
   std::array<py::object, keys.size()> values;
   for (std::size_t i = 0; i < keys.size() && PyDict_Check(interface.ptr()); ++i) {
     values[i] = share(PyDict_GetItem(interface.ptr(), keys[i].ptr()));

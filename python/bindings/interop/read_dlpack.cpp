@@ -32,7 +32,7 @@ void read_tensor(operand& into, const dlpack::tensor& tensor) {
   into.set_strides(tensor.strides, into.type.dtype.itemsize());
 }
 
-[[noreturn]] void refuse_export(label name) {
+[[noreturn]] void refuse_export(operand_name name) {
   const py::error_already_set cause;
   const std::string_view why{cause.what()};
   raise(PyExc_TypeError, name, " is no dense array in memory (", why.substr(0, why.find('\n')),
@@ -70,7 +70,7 @@ bool read_by_dlpack_functions(operand& into, const type_traits& traits) {
   const auto* api = exchange_api_in(traits.reader());
   if (api == nullptr) return false;
   const py::object tensor = traits.unwrap()
-                                ? invoke(traits.unwrap(), into.object, py::str{text(into.name)})
+                                ? invoke(traits.unwrap(), into.object, py::str{message(into.name)})
                                 : share(into.object);
   dlpack::tensor described{};
   if (traits.storage() && api->describe_tensor != nullptr) {
@@ -87,7 +87,8 @@ bool read_by_dlpack_functions(operand& into, const type_traits& traits) {
     described = managed->described;
   }
   if (traits.is_negated() && suspect(into, tensor, traits.is_negated())) {
-    invoke(imported("streamcopy._interop.torch", "check_memory"), tensor, py::str{text(into.name)});
+    invoke(imported("streamcopy._interop.torch", "check_memory"), tensor,
+           py::str{message(into.name)});
   }
   if (traits.storage()) into.lease = invoke(traits.storage(), tensor);
   if (into.on_device) {

@@ -1,4 +1,4 @@
-#include "interop/records.hpp"
+#include "interop/operand.hpp"
 
 namespace bindings {
 

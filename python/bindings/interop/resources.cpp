@@ -1,4 +1,4 @@
-#include "interop/resources.hpp"
+#include "interop/makers.hpp"
 
 #include "runtime/release.hpp"
 

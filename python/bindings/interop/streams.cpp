@@ -2,7 +2,7 @@
 
 #include "interop/libraries.hpp"
 #include "runtime/native_type.hpp"
-#include "runtime/startup.hpp"
+#include "runtime/python.hpp"
 
 #include <sys/mman.h>
 
@@ -147,8 +147,8 @@ void bind_streams(py::module_& module) {
   });
   stream_type::method("__repr__", [](py::handle object) {
     const auto& self = stream_type::self(object);
-    return text("<streamcopy.Stream ", self.stream->get(), " on device ", self.stream->device(),
-                '>');
+    return message("<streamcopy.Stream ", self.stream->get(), " on device ", self.stream->device(),
+                   '>');
   });
   stream_type::property("handle", std::mem_fn(&stream_object::handle), "The `cudaStream_t`.");
   stream_type::property(

@@ -6,11 +6,11 @@ namespace bindings {
 
 signature::signature(std::string_view declaration, const char* doc)
     : name_{declaration.substr(0, declaration.find('('))},
-      doc_{text(declaration, "\n--\n\n", doc)} {
+      doc_{message(declaration, "\n--\n\n", doc)} {
   std::istringstream words{std::string{declaration.substr(name_.size() + 1)}};
   bool keyword_only = false;
   for (std::string word; words >> word;) {
-    if (word.front() == '$' || word.front() == '/') continue;
+    if (word.find_first_of("$/)") == 0) continue;
     if (word.front() == '*') {
       keyword_only = true;
       continue;

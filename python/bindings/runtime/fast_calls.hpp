@@ -1,7 +1,7 @@
 #pragma once
 
+#include "runtime/python.hpp"
 #include "runtime/release.hpp"
-#include "runtime/startup.hpp"
 
 #include <span>
 #include <tuple>

@@ -1,5 +1,7 @@
 #include "runtime/python.hpp"
 
+#include <pybind11/numpy.h>
+
 #include <atomic>
 
 namespace bindings {
@@ -7,6 +9,7 @@ namespace {
 
 thread_local PyThreadState* saved_state = nullptr;
 std::atomic<unsigned long> main_thread{0};
+int device_count = 0;  // Zero before first use.
 
 void take_gil(PyThreadState* state) {
   or_park([state] {
@@ -91,17 +94,12 @@ py::tuple items_of(py::handle iterable, const char* name) {
   return checked(or_park([&] { return PySequence_Tuple(iterable.ptr()); }));
 }
 
-std::ostream& operator<<(std::ostream& out, const label& name) {
-  out << name.base;
-  return name.index < 0 ? out : out << '[' << name.index << ']';
-}
-
 std::string shown(py::handle object) {
   PyErr_Clear();
   return invoke(imported("reprlib", "repr"), object).cast<std::string>();
 }
 
-py::object to_integer(py::handle value, label name) {
+py::object to_integer(py::handle value, operand_name name) {
   if (PyLong_CheckExact(value.ptr())) return share(value);
   PyObject* number =
       PyBool_Check(value.ptr()) ? nullptr : or_park([&] { return PyNumber_Index(value.ptr()); });
@@ -109,7 +107,7 @@ py::object to_integer(py::handle value, label name) {
   return checked(number);
 }
 
-std::uint64_t to_unsigned(py::handle value, label name) {
+std::uint64_t to_unsigned(py::handle value, operand_name name) {
   const std::uint64_t number = PyLong_AsUnsignedLongLong(to_integer(value, name).ptr());
   if (number == ~std::uint64_t{0} && PyErr_Occurred() != nullptr) {
     raise(PyExc_ValueError, name, " has ", shown(value), "; it must be from 0 to 2**64 - 1");
@@ -117,7 +115,7 @@ std::uint64_t to_unsigned(py::handle value, label name) {
   return number;
 }
 
-bool to_bool(py::handle value, label name) {
+bool to_bool(py::handle value, operand_name name) {
   if (PyBool_Check(value.ptr())) return value.ptr() == Py_True;
   if (!std::string_view{Py_TYPE(value.ptr())->tp_name}.starts_with("numpy.bool")) {
     raise(PyExc_TypeError, name, " has ", shown(value), "; pass True or False");
@@ -125,8 +123,8 @@ bool to_bool(py::handle value, label name) {
   return PyObject_IsTrue(value.ptr()) == 1;
 }
 
-std::size_t to_choice(py::handle value, std::initializer_list<const char*> choices, label name,
-                      const char* what) {
+std::size_t to_choice(py::handle value, std::initializer_list<const char*> choices,
+                      operand_name name, const char* what) {
   const bool is_text = PyUnicode_Check(value.ptr());
   std::size_t position = 0;
   for (const char* each : choices) {
@@ -134,7 +132,7 @@ std::size_t to_choice(py::handle value, std::initializer_list<const char*> choic
     ++position;
   }
   std::string all;
-  for (const char* each : choices) all += text(all.empty() ? "'" : ", '", each, "'");
+  for (const char* each : choices) all += message(all.empty() ? "'" : ", '", each, "'");
   raise(is_text ? PyExc_ValueError : PyExc_TypeError, name, ' ', what, ' ', shown(value),
         "; use one of ", all);
 }
@@ -151,7 +149,16 @@ void set_current_error() noexcept {
   }
 }
 
-void set_main_thread(unsigned long ident) noexcept { main_thread = ident; }
+void ensure_started() {
+  if (device_count != 0) return;
+  const int count = without_gil(sc::describe_driver).device_count;
+  invoke(imported("streamcopy._startup", "start"));
+  main_thread = invoke(imported("threading", "main_thread")).attr("ident").cast<unsigned long>();
+  py::dtype::of<std::uint8_t>();  // Loads NumPy now, so that no static's initializer drops the GIL.
+  device_count = count;
+}
+
+bool single_device() noexcept { return device_count == 1; }
 
 void install_interpreter_hooks() {
   sc::set_interrupt_check(check_signals);

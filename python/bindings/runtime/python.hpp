@@ -1,5 +1,8 @@
 #pragma once
 
+#include "support/basics.hpp"
+#include "support/message.hpp"
+
 #include <streamcopy/streamcopy.hpp>
 
 #include <pybind11/pybind11.h>
@@ -8,15 +11,16 @@
 #include <array>
 #include <cstdint>
 #include <initializer_list>
-#include <sstream>
-#include <string>
-#include <string_view>
 
 // Talking to the interpreter: its lock, its errors, and calls into it.
 namespace bindings {
 
 namespace py = pybind11;
 namespace sc = streamcopy;
+using sc::detail::immortal;
+using sc::detail::immovable;
+using sc::detail::message;
+using sc::detail::operand_name;
 
 /// Thrown when a Python exception is already set.
 struct python_error {};
@@ -37,12 +41,10 @@ template <class Call>
   return result;
 }
 
-class gil_release {
+class gil_release : immovable {
  public:
   gil_release();
   ~gil_release();
-  gil_release(const gil_release&) = delete;
-  gil_release& operator=(const gil_release&) = delete;
 
  private:
   PyThreadState* outer_;
@@ -55,12 +57,10 @@ auto without_gil(Work work) {
 }
 
 /// For code that the core calls back, on a thread that may or may not have the GIL.
-class gil_acquire {
+class gil_acquire : immovable {
  public:
   gil_acquire();
   ~gil_acquire();
-  gil_acquire(const gil_acquire&) = delete;
-  gil_acquire& operator=(const gil_acquire&) = delete;
 
  private:
   PyThreadState* outer_;
@@ -105,50 +105,39 @@ inline py::handle interned(const char* text) { return PyUnicode_InternFromString
 /// A snapshot of any iterable, so that Python code cannot change it under us.
 py::tuple items_of(py::handle iterable, const char* name);
 
-/// Names an argument in an error: `dst`, or `srcs[3]`.
-struct label {
-  const char* base;
-  std::ptrdiff_t index{-1};
-};
-std::ostream& operator<<(std::ostream& out, const label& name);
-
 /// An object's `repr`, cut short, for an error message.
 std::string shown(py::handle object);
 
 template <class... Parts>
-std::string text(const Parts&... parts) {
-  std::ostringstream out;
-  (out << ... << parts);
-  return out.str();
-}
-
-template <class... Parts>
 [[noreturn, gnu::cold]] void raise(PyObject* type, const Parts&... parts) {
   PyErr_Clear();
-  PyErr_SetString(type, text(parts...).c_str());
+  PyErr_SetString(type, message(parts...).c_str());
   throw python_error{};
 }
 
 inline bool omitted(py::handle argument) { return !argument || argument.is_none(); }
 
 /// An integer, and no bool.
-py::object to_integer(py::handle value, label name);
+py::object to_integer(py::handle value, operand_name name);
 
 /// The same, from 0 to 2**64 - 1.
-std::uint64_t to_unsigned(py::handle value, label name);
+std::uint64_t to_unsigned(py::handle value, operand_name name);
 
-bool to_bool(py::handle value, label name);
+bool to_bool(py::handle value, operand_name name);
 
 /// The position of a string among `choices`. `what` follows the name in the error.
-std::size_t to_choice(py::handle value, std::initializer_list<const char*> choices, label name,
-                      const char* what = "is");
+std::size_t to_choice(py::handle value, std::initializer_list<const char*> choices,
+                      operand_name name, const char* what = "is");
 
 /// Sets the Python exception for the C++ one in flight.
 void set_current_error() noexcept;
 
-/// Lets long waits on that thread run signal handlers.
-void set_main_thread(unsigned long ident) noexcept;
-
 void install_interpreter_hooks();
+
+/// Does the work of first use: the driver, the profile and the release thread.
+void ensure_started();
+
+/// Whether there is one device only, so that a default stream's handle identifies it.
+[[nodiscard]] bool single_device() noexcept;
 
 }  // namespace bindings

@@ -33,10 +33,7 @@ class release_queue {
   using entry = held_objects::entry;
 
   /// Never destroyed: what is still queued at exit leaks.
-  static release_queue& instance() {
-    static auto* const only = new release_queue;
-    return *only;
-  }
+  static release_queue& instance() { return immortal<release_queue>(); }
 
   entry* take_spare() {
     return spare_ != nullptr ? std::exchange(spare_, spare_->next) : new entry;

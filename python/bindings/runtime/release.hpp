@@ -8,8 +8,7 @@
 // owner's Python objects in one queue, and a thread that has the GIL lets them go from there.
 namespace bindings {
 
-template <class T, std::size_t Room>
-using inline_vector = sc::detail::inline_vector<T, Room>;
+using sc::detail::inline_vector;
 
 /// Python objects that are let go together. Copies share them, and are empty afterwards. Use it
 /// with the GIL.
