@@ -65,6 +65,7 @@ if(STREAMCOPY_TESTS)
     URL https://deb.debian.org/debian/pool/main/g/googletest/googletest_1.12.1.orig.tar.gz
         https://github.com/google/googletest/archive/refs/tags/release-1.12.1.tar.gz
     URL_HASH SHA256=81964fe578e9bd7c94dfdb09c8e4d6e6759e19967e397dbea48d1c10e45d0df2
+    DOWNLOAD_EXTRACT_TIMESTAMP OFF
     FIND_PACKAGE_ARGS NAMES GTest)
   set(BUILD_GMOCK OFF)
   set(INSTALL_GTEST OFF)

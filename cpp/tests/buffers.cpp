@@ -9,7 +9,6 @@ using buffers = on_a_stream;
 using bytes = std::vector<std::uint8_t>;
 using sc::testing::stall;
 
-constexpr std::chrono::seconds patience{60};
 constexpr std::chrono::milliseconds moment{20};
 
 sc::buffer filled(std::size_t nbytes, std::uint8_t value, sc::stream_ref stream) {
@@ -45,7 +44,7 @@ TEST_F(buffers, a_write_follows_a_read_on_another_stream) {
   sc::buffer array = filled(64, 1, stream);
   const auto result = pinned_filled(64, 0);
   const auto sevens = pinned_filled(64, 7);
-  stall held{reader, patience};
+  stall held{reader, a_minute};
   sc::copy({result.get(), 64}, array, reader, {.held = result});
   EXPECT_FALSE(sc::copy(array, {sevens.get(), 64}, stream, {.held = sevens}).wait_for(moment));
   held.release();
@@ -58,7 +57,7 @@ TEST_F(buffers, memory_comes_back_only_after_its_consumer_has_run) {
   ASSERT_TRUE(eventually([] { return sc::stats().device_in_use == 0; }));
   sc::buffer array = filled(256, 1, stream);
   array.hand_over({consumer});
-  stall held{consumer, patience};
+  stall held{consumer, a_minute};
   array = {};
   sc::synchronize(stream);
   EXPECT_EQ(sc::stats().device_in_use, 256U);
@@ -81,7 +80,7 @@ struct counting_resource final : sc::memory_resource {
 TEST_F(buffers, a_resource_gets_its_memory_back_once_no_work_needs_it) {
   const auto resource = std::make_shared<counting_resource>();
   const auto source = pinned_filled(64, 7);
-  stall held{stream, patience};
+  stall held{stream, a_minute};
   const auto done =
       sc::to_device({source.get(), 64}, stream, {{.held = source}, {.resource = resource}}).done;
   EXPECT_FALSE(done.wait_for(moment));
@@ -93,13 +92,13 @@ TEST_F(buffers, a_resource_gets_its_memory_back_once_no_work_needs_it) {
 TEST_F(buffers, a_continuation_runs_when_the_transfer_is_done) {
   const auto failed = std::make_shared<std::promise<bool>>();
   auto outcome = failed->get_future();
-  stall held{stream, patience};
+  stall held{stream, a_minute};
   sc::keep_alive(stream, {}).on_completion([failed](const std::exception_ptr& error) {
     failed->set_value(error != nullptr);
   });
   EXPECT_EQ(outcome.wait_for(moment), std::future_status::timeout);
   held.release();
-  ASSERT_EQ(outcome.wait_for(patience), std::future_status::ready);
+  ASSERT_EQ(outcome.wait_for(a_minute), std::future_status::ready);
   EXPECT_FALSE(outcome.get());
 }
 

@@ -14,8 +14,6 @@ using bytes = std::vector<std::uint8_t>;
 using sc::testing::graph;
 using sc::testing::stall;
 
-constexpr std::chrono::seconds patience{60};
-
 TEST(handle_zero, is_the_default_stream_that_the_caller_was_compiled_for) {
   EXPECT_EQ(sc::stream_ref{nullptr}.integer(), 1U);
   EXPECT_EQ(handle_zero_in_a_per_thread_file(), 2U);
@@ -35,7 +33,7 @@ TEST_F(copies, an_owner_is_held_until_the_stream_has_passed) {
   const auto device = device_array(64, stream);
   auto source = pinned_filled(64, 7);
   const std::weak_ptr watch{source};
-  stall held{stream, patience};
+  stall held{stream, a_minute};
   const auto done = sc::copy(device.get(), source.get(), 64, stream, {.held = source});
   source.reset();
   EXPECT_FALSE(done.wait_for(std::chrono::milliseconds{20}));
@@ -48,7 +46,7 @@ TEST_F(copies, an_owner_is_held_until_the_stream_has_passed) {
 TEST_F(copies, a_quick_owner_is_released_once_the_stream_has_passed) {
   static std::atomic<int> releases;
   releases = 0;
-  stall held{stream, patience};
+  stall held{stream, a_minute};
   const auto done = sc::keep_alive(stream, sc::quick_owner(&releases, [](void* count) noexcept {
                                      ++*static_cast<std::atomic<int>*>(count);
                                    }));
@@ -68,7 +66,7 @@ TEST_F(copies, only_a_small_allocation_comes_without_the_driver) {
 TEST_F(copies, a_pageable_source_may_be_freed_on_return) {
   constexpr std::size_t nbytes = 3'000'001;
   const auto device = device_array(nbytes, stream);
-  stall held{stream, patience};
+  stall held{stream, a_minute};
   sc::copy(device.get(), bytes(nbytes, 7).data(), nbytes, stream);
   EXPECT_TRUE(held.release());
   EXPECT_EQ(download(device, nbytes, stream), bytes(nbytes, 7));
@@ -80,7 +78,7 @@ TEST_F(copies, a_thread_outlasts_the_work_on_its_per_thread_stream) {
   std::atomic<bool> ended{false};
   const std::jthread watcher{[&] {
     std::thread{[&] {
-      held.emplace(sc::stream_ref::from_integer(sc::per_thread_handle), patience);
+      held.emplace(sc::stream_ref::from_integer(sc::per_thread_handle), a_minute);
       queued = true;
     }}.join();
     ended = true;
@@ -94,7 +92,7 @@ TEST_F(copies, a_thread_outlasts_the_work_on_its_per_thread_stream) {
 
 TEST_F(copies, set_value_takes_a_loop_variable_by_value_even_in_a_graph) {
   const auto device = device_array<int>(4, stream);
-  stall held{stream, patience};
+  stall held{stream, a_minute};
   for (int i = 0; i < 2; ++i) sc::set_value_async(device.get() + i, i + 10, stream);
   EXPECT_TRUE(held.release());
   graph recorded{stream};
@@ -166,7 +164,7 @@ TEST_F(copies, a_write_waits_for_the_wait_before_it) {
   const auto done = sc::batch_mem_op(ops, stream, words);
   EXPECT_FALSE(done.wait_for(std::chrono::milliseconds{5}));
   std::atomic_ref{* words} = 3;
-  ASSERT_TRUE(done.wait_for(patience));
+  ASSERT_TRUE(done.wait_for(a_minute));
   EXPECT_EQ(words.get()[1], 1ULL << 40);
 }
 

@@ -12,6 +12,8 @@
 
 namespace sc = streamcopy;
 
+inline constexpr std::chrono::seconds a_minute{60};
+
 template <class T = std::uint8_t>
 std::shared_ptr<T> device_array(std::size_t count, sc::stream_ref stream) {
   return std::reinterpret_pointer_cast<T>(sc::allocate_device(count * sizeof(T), stream).data);

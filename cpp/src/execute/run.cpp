@@ -28,7 +28,7 @@ class executor : immovable {
     constexpr std::size_t steps_a_look = 8;
     for (std::size_t i = first, count = 1; i < end; ++i, ++count) {
       if (count % steps_a_look == 0) interrupt_();
-      std::visit([this](const auto& each) { execute(each); }, plan_.steps[i]);
+      std::visit([&](const auto& each) { execute(each); }, plan_.steps[i]);
       if (const auto* staged = std::get_if<stage_step>(&plan_.steps[i])) {
         i = staged->chunks->back().end_step - 1;
       }

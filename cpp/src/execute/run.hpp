@@ -50,8 +50,8 @@ template <class Planner>
 transfer plan_and_run(stream_call& call, call_facts facts, call_terms& terms, const char* name,
                       Planner planner) {
   plan made = make_runnable_plan(call, facts, planner);
-  std::shared_ptr<allocation> scratch;
-  if (made.scratch_bytes > 0 && !(scratch = try_allocate_scratch(call, made.scratch_bytes))) {
+  auto scratch = made.scratch_bytes > 0 ? try_allocate_scratch(call, made.scratch_bytes) : nullptr;
+  if (made.scratch_bytes > 0 && !scratch) {
     facts.has_scratch = false;
     made = make_runnable_plan(call, facts, planner);
     scratch = allocate_on(call, made.scratch_bytes);

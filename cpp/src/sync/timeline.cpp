@@ -126,8 +126,8 @@ void stream_timeline::retire(number which, driver_result outcome) {
 
 void stream_timeline::collect() {
   number low = retired_;
-  number high = next_;
-  if (low == high || passed(--high) || !passed(low)) return;
+  number high = next_ - 1;
+  if (low == high + 1 || passed(high) || !passed(low)) return;
   while (high - low > 1) {
     const number middle = low + ((high - low) / 2);
     (passed(middle) ? low : high) = middle;

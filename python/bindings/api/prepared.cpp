@@ -31,7 +31,7 @@ using prepared_type = native_type<prepared_object>;
 
 template <class Prepare>
 py::object make_prepared(std::span<const operand> dsts, std::span<const operand> srcs,
-                         Prepare prepare_in_core) {
+                         const Prepare& prepare_in_core) {
   auto made = std::make_shared<open_prepared>();
   for (const auto side : {dsts, srcs}) {
     for (const operand& each : side) made->operands.add(each);

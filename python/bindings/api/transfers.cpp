@@ -88,7 +88,7 @@ class completions : immovable, public std::enable_shared_from_this<completions> 
 }  // namespace
 
 py::object make_transfer(sc::transfer work, held_objects held) {
-  return transfer_type::make(transfer_object{std::move(work), std::move(held)});
+  return transfer_type::make(transfer_object{std::move(work), held});
 }
 
 py::object make_plan(const sc::explanation& summary) {

@@ -51,7 +51,7 @@ class gil_release : immovable {
 };
 
 template <class Work>
-auto without_gil(Work work) {
+auto without_gil(const Work& work) {
   const gil_release released;
   return work();
 }
