@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 
 import streamcopy as sc
-from streamcopy.testing import stall
 from support import driver, simulator
 from support.basics import drain, pinned_filled
 from support.consumers import Closable
@@ -19,6 +18,15 @@ def pinned_copy(stream, export=lambda array: None):
     device = sc.device_empty(4096, stream=stream)
     export(device)
     return partial(sc.copy, device, pinned_filled(4096, 7), stream)
+
+
+def upload_and_drop(stream):
+    source = pinned_filled(4096, 7)
+
+    def call():
+        sc.to_device(source, stream)
+
+    return call
 
 
 def in_turn(*calls):
@@ -50,7 +58,7 @@ def prepared_layers(stream):
 CALLS = {
     "pinned": pinned_copy,
     "pageable": lambda s: partial(sc.copy, sc.device_empty(4096, stream=s), bytes(4096), s),
-    "to_device": lambda s: partial(sc.to_device, pinned_filled(4096, 7), s),
+    "to_device": upload_and_drop,
     "legacy stream": lambda _: pinned_copy(0),
     "another library's stream": lambda _: pinned_copy(Closable()),
     "two of its streams in turn": lambda _: in_turn(
@@ -68,14 +76,15 @@ CALLS = {
 def usual(measure, name):
     """The commonest answer of `measure(call)`: every 32nd call also retires earlier ones."""
     stream = sc.Stream()
+    results, answers = [], []
     with driver.primary_context():
         call = CALLS[name](stream)
-        for _ in range(4):  # So that the timeline and the caches have room for what follows.
-            with stall(stream):
-                for _ in range(40):
-                    call()
-            drain(stream)
-        return statistics.mode([measure(call) for _ in range(31)])
+        for _ in range(100):
+            answers.append(measure(lambda: results.append(call())))
+            # No backlog builds up, so the timeline's size does not depend on timing.
+            (results.pop() or sc.keep_alive(stream)).wait(60)
+            drain(0)
+    return statistics.mode(answers[-31:])
 
 
 def driver_calls(call):
