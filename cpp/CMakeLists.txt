@@ -70,6 +70,7 @@ if(STREAMCOPY_TESTS)
   set(BUILD_GMOCK OFF)
   set(INSTALL_GTEST OFF)
   set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
+  set(CMAKE_POLICY_VERSION_MINIMUM 3.10)
   FetchContent_MakeAvailable(googletest)
 
   file(GLOB test_sources CONFIGURE_DEPENDS tests/*.cpp)
