@@ -23,6 +23,8 @@ build_with "$name" "-O1 -g1 $flags" -DSTREAMCOPY_PYTHON=$python
 # These load large libraries, or fill much memory.
 too_heavy="300_000 or pandas or arrow or test_jax or pytorch or safetensors or data_loader"
 too_heavy+=" or large or limit or idle or machine or kv_cache"
+# Its child process must be silent, and ASan warns of the simulator's fibers.
+too_heavy+=" or two_devices"
 
 install_listed "['project']['dependencies']" "['project']['optional-dependencies']['test']"
 site="$PWD/build/$name/site" compiler=${CXX:-c++}

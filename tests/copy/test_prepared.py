@@ -224,10 +224,11 @@ def refused_as_moved(prepared, name, stream):
         prepared.run(stream)
 
 
-def test_a_numpy_array_that_was_resized_is_refused(stream):
+@pytest.mark.parametrize("nbytes", [MIB, 60], ids=["moved", "smaller in place"])
+def test_a_numpy_array_that_was_resized_is_refused(nbytes, stream):
     source, device = pageable_filled(128, 7), device_filled(64, 1, stream)
     prepared = sc.prepare([device], [source[32:96]])
-    source.resize(MIB, refcheck=False)
+    source.resize(nbytes, refcheck=False)
     refused_as_moved(prepared, r"srcs\[0\]", stream)
     assert values_in(device) == {1}
 

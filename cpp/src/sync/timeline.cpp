@@ -9,7 +9,7 @@
 namespace streamcopy::detail {
 
 stream_timeline::~stream_timeline() {
-  if (!driver_usable()) return;
+  if (forked_after_use()) return;
   for (const auto* slots : {&ring_, &set_aside_}) {
     for (const auto& each : *slots) {
       if (each && each->event != nullptr) context.give_event(each->event);
