@@ -194,7 +194,7 @@ def test_a_graph_keeps_it_pinned(by_address, stream):
 
 
 def test_closing_spares_another_threads_capture(stream):
-    device, registration = sc.device_empty(1), sc.register(np.zeros(64, "u1"))
+    device, registration = sc.device_empty(1, stream=stream), sc.register(np.zeros(64, "u1"))
     with capture(stream) as graph:
         sc.copy(device, b"\7", stream)
         (thread := threading.Thread(target=registration.close)).start()

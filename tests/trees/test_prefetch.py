@@ -134,7 +134,11 @@ def test_the_thread_and_its_loader_spare_a_capture(stream):
         yield from numbered(2, 3 * MIB)
         ended.set()
 
-    capturing, ended, device = threading.Event(), threading.Event(), sc.device_empty(1)
+    capturing, ended, device = (
+        threading.Event(),
+        threading.Event(),
+        sc.device_empty(1, stream=stream),
+    )
     epoch = iter(sc.prefetch(loader(), depth=3))
     with capture(stream) as graph:
         sc.copy(device, b"\7", stream)
