@@ -11,10 +11,11 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 # The compiler's C++ library is newer than the platform allows, so each binary has a private copy.
+# Each must also call its own instances of the library's templates, which use that copy's state.
 # Its built-in specs, unlike conda's, put no path of the build machine into the binaries.
 compiler="$tools/bin/$machine-conda-linux-gnu-g++"
 "$compiler" -dumpspecs >"$scratch/specs"
-linking="-specs=$scratch/specs -static-libstdc++ -Wl,--exclude-libs,ALL"
+linking="-specs=$scratch/specs -static-libstdc++ -Wl,--exclude-libs,ALL,-Bsymbolic-functions"
 
 pip install -q build auditwheel
 quietly python -m build --sdist --outdir "$scratch" .
