@@ -1,4 +1,4 @@
-
+#include "support/basics.hpp"
 #include "support/limits.hpp"
 #include "support/waiting.hpp"
 
