@@ -16,7 +16,7 @@ def torch():
     return peer("PyTorch").torch
 
 
-def feeds(torch, samples, **options):
+def feeds(torch, samples, depth, **options):
     """Each way to get an epoch's batches onto the GPU."""
     tree_map, side = torch.utils._pytree.tree_map, torch.cuda.Stream()
     plain, pinned = (
@@ -39,7 +39,7 @@ def feeds(torch, samples, **options):
             yield ready
 
     ways = {"pin_memory=True": partial(map, upload, pinned), "and a side stream": one_ahead}
-    return {OURS: partial(iter, sc.prefetch(plain)), **ways}, plain
+    return {OURS: partial(iter, sc.prefetch(plain, depth=depth)), **ways}, plain
 
 
 @contextmanager
@@ -67,7 +67,8 @@ def epochs(torch, samples, model, loss, checksum, **options):
     trials.clear()  # Or each of PyTorch's pinning workers would hold up the exit for 5 s.
 
 
-def test_resnet(torch, race):
+@pytest.mark.parametrize("depth", [0, 2])
+def test_resnet(depth, torch, race):
     vision = pytest.importorskip("torchvision", reason="needs torchvision")
     model, images = vision.models.resnet18().cuda(), torch.randn(97, 3, 224, 224)
     samples = [{"x": {"image": images[i % 97]}, "y": i % 1000} for i in range(40 * 64)]
@@ -78,11 +79,15 @@ def test_resnet(torch, race):
     def checksum(batch):
         return batch["x"]["image"][:, :, ::37].view(torch.int32).sum() + batch["y"].sum()
 
-    with epochs(torch, samples, model, loss, checksum, batch_size=64, num_workers=8) as trials:
-        race(Workload("ResNet-18, 40 steps", 0, lambda: trials, Target(BEST_PEER, 1)))
+    options = {"depth": depth, "batch_size": 64, "num_workers": 8}
+    with epochs(torch, samples, model, loss, checksum, **options) as trials:
+        race(
+            Workload(f"ResNet-18, 40 steps, depth {depth}", 0, lambda: trials, Target(BEST_PEER, 1))
+        )
 
 
-def test_a_small_transformer(torch, race):
+@pytest.mark.parametrize("depth", [0, 2])
+def test_a_small_transformer(depth, torch, race):
     nn, names = torch.nn, ["tokens", "types", "positions", "mask", "labels", "weights"]
     layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
     model = nn.Sequential(
@@ -97,12 +102,10 @@ def test_a_small_transformer(torch, race):
     def checksum(batch):
         return torch.stack(list(batch.values())).sum()
 
-    with epochs(torch, samples, model, loss, checksum, batch_size=32, num_workers=4) as trials:
-        race(
-            Workload(
-                "two-layer transformer, 30 steps", 0, lambda: trials, Target(BEST_PEER, 1), calls=1
-            )
-        )
+    options = {"depth": depth, "batch_size": 32, "num_workers": 4}
+    with epochs(torch, samples, model, loss, checksum, **options) as trials:
+        name = f"two-layer transformer, 30 steps, depth {depth}"
+        race(Workload(name, 0, lambda: trials, Target(BEST_PEER, 1), calls=1))
 
 
 @pytest.mark.parametrize(("count", "factor"), [(6, 1), (200, 2)])

@@ -22,12 +22,16 @@ operand resolve(CUdeviceptr address, std::size_t nbytes) {
           range};
 }
 
+bool on_a_gpu(const operand& each) { return each.range && each.range->kind <= memory_kind::pooled; }
+
+/// For contiguous copies. It leaves out boxes and kernels.
+void count_link_bytes(const operand& to, const operand& from, std::size_t nbytes) {
+  if (on_a_gpu(to) != on_a_gpu(from)) world().knob("link_bytes") += static_cast<long long>(nbytes);
+}
+
 /// Only the peer calls copy between two GPUs' pool or mapped memory without access to both.
 void require_access(const stream& target, const operand& to, const operand& from) {
   if (to.range && to.range->read_only) violation("a copy writes to a read-only registration");
-  const auto on_a_gpu = [](const operand& each) {
-    return each.range && each.range->kind <= memory_kind::pooled;
-  };
   if (!on_a_gpu(to) || !on_a_gpu(from) || to.range->device == from.range->device) return;
   for (const auto& each : {to.range, from.range}) {
     require((each->kind == memory_kind::device && !each->mapped) || reaches(*target.owner, *each));
@@ -53,6 +57,7 @@ CUresult copy_range(CUdeviceptr dst, CUdeviceptr src, size_t nbytes, stream& tar
                    .touches = {to.range, from.range},
                    .cost_ns = cost_ns(0, nbytes),
                    .takes_slot = true});
+  count_link_bytes(to, from, nbytes);
   log_call(kind == call_kind::plain ? "cuMemcpyAsync" : "cuMemcpyPeerAsync", nbytes);
   if (!to.range && !target.capturing) drain(target);
   return CUDA_SUCCESS;
@@ -150,6 +155,7 @@ CUresult batch_13000(CUdeviceptr* dsts, CUdeviceptr* srcs, size_t* sizes, size_t
     moves.push_back({to.bytes, from.bytes, sizes[i]});
     work.touches.insert(work.touches.end(), {to.range, from.range});
     work.cost_ns += cost_ns(attributes[group].flags != 0 ? 1 : 2, sizes[i]);
+    count_link_bytes(to, from, sizes[i]);
     log_call("piece", sizes[i], attributes[group].flags);
   }
   std::ranges::reverse(moves);  // A batch has no order, so expose code that counts on one.

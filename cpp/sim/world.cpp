@@ -38,7 +38,7 @@ machine* build_world() {
   for (const char* name :
        {"fail_after", "fail_count", "fail_thread", "calls", "violations", "pinned_bytes",
         "device_bytes", "streams", "events", "contexts", "host_nodes", "registered_bytes",
-        "other_kernels", "drains", "logging", "trace_thread", "noise_permille"}) {
+        "other_kernels", "drains", "logging", "trace_thread", "noise_permille", "link_bytes"}) {
     made->knobs[name] = 0;
   }
   made->knobs["pinned_limit"] = made->knobs["device_limit"] = 16LL << 30;

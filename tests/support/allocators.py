@@ -52,6 +52,9 @@ class StandIn(consumers.LikeTorch, Library):
     def has_arrays(self, on_host):
         return not on_host
 
+    def for_current_stream(self, array):
+        return sc.to_device(array, like=self.like)
+
     def device_maker(self, device):
         def empty(*description):
             return Array(self, *description)

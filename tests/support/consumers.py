@@ -5,12 +5,15 @@ and `from_interface` give an object that owns the memory and has its `address`.
 """
 
 import ctypes
+import functools
 import sys
+import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 
+from streamcopy._interop import torch as interop
 from streamcopy.testing import capture
 from support import driver
 
@@ -50,19 +53,30 @@ class Closable:
 class _StandIn:
     """It names its current stream to DLPack, and ignores the one in an array interface."""
 
-    current = SimpleNamespace(ptr=0)
+    _default = SimpleNamespace(ptr=0)
+
+    @functools.cached_property
+    def _local(self):
+        return threading.local()
+
+    @property
+    def current(self):
+        return getattr(self._local, "stream", self._default)
 
     @property
     def stream(self):
         return self.current.ptr
 
     @contextmanager
-    def side_stream(self):
-        before, self.current = self.current, self.new_stream()
+    def using(self, stream):
+        before, self._local.stream = self.current, stream
         try:
             yield
         finally:
-            self.current = before
+            self._local.stream = before
+
+    def side_stream(self):
+        return self.using(self.new_stream())
 
     @contextmanager
     def graph(self):
@@ -82,7 +96,13 @@ class LikeTorch(_StandIn):
             _cuda_getCurrentRawStream=lambda _: self.stream,
             _cuda_getCurrentStream=lambda _: (3, 0, 1),
         )
-        module = SimpleNamespace(cuda=SimpleNamespace(is_initialized=lambda: True), _C=private)
+        cuda = SimpleNamespace(
+            is_initialized=lambda: True,
+            current_stream=lambda _: self.current,
+            stream=self.using,
+        )
+        module = SimpleNamespace(cuda=cuda, _C=private)
+        monkeypatch.setattr(interop, "_side_stream", functools.cache(lambda _: self.new_stream()))
         monkeypatch.setitem(sys.modules, "torch", module)
 
     def new_stream(self):

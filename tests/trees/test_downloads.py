@@ -1,7 +1,12 @@
 """`to_host_async`, through pinned memory and through a snapshot on the device."""
 
 import asyncio
+import collections
+import dataclasses
 import threading
+import types
+import weakref
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -24,8 +29,10 @@ from support.basics import (
 from support.memory import Foreign
 
 
-@pytest.fixture(params=["pinned", "snapshot"])
+@pytest.fixture(params=["pinned", "pinned, with a thread", "snapshot"])
 def route(request, monkeypatch):
+    if request.param == "pinned, with a thread":
+        monkeypatch.setattr(downloads, "_LEAST_THREAD_BYTES", 1)
     if request.param == "snapshot":
         monkeypatch.setattr(downloads, "LEAST_SNAPSHOT_BYTES", 1)
     sc.to_host_async(device_filled(64, 0)).wait(60)  # The first allocations can wait for a stall.
@@ -75,6 +82,121 @@ def test_arrays_on_the_host_are_copied_during_the_call(route, stream):
         step += 1
         pinned[:] = 2
     assert [each.tolist() for each in download.result(60)] == [5, [1, 1], [7] * 4, []]
+
+
+@dataclasses.dataclass
+class Progress:
+    step: object
+
+
+def test_every_container_is_as_it_was_at_the_call(route, stream):
+    def state(step):
+        return [
+            *(kind(step=step) for kind in (collections.OrderedDict, collections.Counter, Progress)),
+            *(kind(step=step) for kind in (collections.UserDict, types.SimpleNamespace)),
+            *(kind([step]) for kind in (collections.deque, collections.UserList, bytearray, set)),
+            np.array([str(step)]),
+        ]
+
+    tree, device = state(100), device_filled(4, 7, stream)
+    with stall(stream):
+        download = sc.to_host_async([device, *tree])
+        tree[0]["step"] = tree[1]["step"] = tree[2].step = tree[3]["step"] = tree[4].step = 101
+        tree[5][0] = tree[6][0] = tree[7][0] = tree[9][0] = 101
+        tree[8].add(101)
+    assert download.result(60)[1:] == state(100)
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.UserDict, Progress])
+def test_the_sources_go_although_the_result_is_not_asked_for(kind, route, stream):
+    on_device, on_host = Foreign.over(device_filled(4, 7, stream)), np.ones(1)
+    watches = weakref.ref(on_device), weakref.ref(on_host)
+    with stall(stream):
+        download = sc.to_host_async([kind(step=on_device), kind(step=on_host)], stream)
+        del on_device, on_host
+        assert [each() is None for each in watches] == [False, True]
+    eventually(lambda: watches[0]() is None)
+    assert [type(each) for each in download.result(60)] == [kind, kind]
+
+
+@pytest.mark.parametrize("keep_ties", [False, True])
+def test_results_are_tied_only_on_request(keep_ties, route, stream):
+    device, host = device_filled(64, 7, stream), np.full(64, 9, "u1")
+    tree = [Foreign.over(device), host, Foreign.over(device), host.view()]
+    back = sc.to_host_async(tree, stream, keep_ties=keep_ties).result(60)
+    assert [each.tolist() for each in back] == [[7] * 64, [9] * 64] * 2
+    assert [np.shares_memory(*back[i::2]) for i in range(2)] == [keep_ties] * 2
+
+
+@pytest.mark.simulator
+def test_tied_bytes_cross_the_link_once(route, stream):
+    device = device_filled(8 * MIB, 7, stream)
+    simulator.knob("link_bytes", 0)
+    sc.to_host_async([Foreign.over(device) for _ in range(3)], stream).wait(60)
+    assert simulator.knob("link_bytes") == 8 * MIB
+
+
+@pytest.mark.parametrize("nbytes", [64, MIB, 8 * MIB])
+def test_a_forked_writer_keeps_the_snapshot_that_it_was_given(nbytes):
+    script = f"""
+        import warnings; warnings.simplefilter("ignore", DeprecationWarning)
+        download = sc.to_host_async(device_filled({nbytes}, 1))
+        download.wait(60)
+        go, tell = os.pipe()
+        if os.fork() == 0:
+            os.read(go, 1)
+            print(np.unique(download.result()), download.done(), flush=True)
+            os._exit(0)
+        del download
+        let_releases_run()
+        later = [sc.to_host_async(device_filled({nbytes}, 2)).result(60) for _ in range(3)]
+        os.write(tell, b".")
+        os.wait()
+    """
+    assert run_script(script) == "[1] True"
+
+
+@pytest.mark.parametrize("nbytes", [64, 8 * MIB])
+def test_a_forked_child_cannot_wait(nbytes):
+    script = f"""
+        import signal, warnings; warnings.simplefilter("ignore", DeprecationWarning)
+        device = device_filled({nbytes}, 1, stream := sc.Stream())
+        sc.to_host_async(device).wait(60)
+        with stall(stream):
+            download = sc.to_host_async(device)
+            if os.fork() == 0:
+                signal.alarm(20)
+                for ask in download.result, download.done:
+                    try:
+                        ask()
+                    except sc.CudaError:
+                        print("refused", flush=True)
+                os._exit(0)
+        os.wait()
+        print(np.unique(download.result(60)))
+    """
+    assert run_script(script).split() == ["refused", "refused", "[1]"]
+
+
+@pytest.mark.skipif(not find_spec("jax"), reason="needs JAX")
+def test_the_next_step_in_jax_may_donate_the_state():
+    script = """
+        import jax, jax.numpy as jnp
+        from unittest import mock
+        from streamcopy._interop import jax as interop
+        step = jax.jit(lambda state: {**state, "w": state["w"] + 1}, donate_argnums=0)
+        state, downloads = {"w": jnp.zeros(4 * MIB), "key": jax.random.key(7)}, []
+        for has_room in True, True, False, False:
+            replace = interop.replace_with_copies if has_room else lambda _: False
+            with mock.patch.object(interop, "replace_with_copies", replace):
+                downloads.append(sc.to_host_async(state))
+            before, state = state, step(state)
+            assert before["w"].is_deleted()
+        print(*(np.unique(each.result(60)["w"])[0] for each in downloads), end=" ")
+        print(jax.random.key_data(downloads[0].result()["key"]), downloads[0].result()["key"].dtype)
+    """
+    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_CPP_MIN_LOG_LEVEL": 3}
+    assert run_script(script, **variables) == "0.0 1.0 2.0 3.0 [0 7] key<fry>"
 
 
 def test_a_dropped_download_writes_into_no_other_array(stream):

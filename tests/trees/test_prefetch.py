@@ -1,5 +1,6 @@
 """`prefetch`."""
 
+import inspect
 import itertools
 import queue
 import signal
@@ -7,16 +8,17 @@ import threading
 import time
 import traceback
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
 import streamcopy as sc
-from streamcopy._tree import prefetch
+from streamcopy._tree import feeder
 from streamcopy.testing import capture, stall
 from support import driver
-from support.allocators import read_later
+from support.allocators import read_later, write_later
 from support.basics import (
     KIB,
     MIB,
@@ -43,12 +45,17 @@ def _no_thread_is_left():
     eventually(lambda: not feeders())
 
 
+@pytest.fixture(params=[0, 2], ids=["on the loop's thread", "ahead"])
+def depth(request):
+    return request.param
+
+
 def numbered(count=None, nbytes=64):
     return (pageable_filled(nbytes, i % 256) for i in itertools.islice(itertools.count(), count))
 
 
-def test_order_and_len_are_kept_in_every_epoch():
-    batches = sc.prefetch(list(numbered(9)))
+def test_order_and_len_are_kept_in_every_epoch(depth):
+    batches = sc.prefetch(list(numbered(9)), depth=depth)
     assert len(batches) == 9
     for _ in range(2):
         assert [values_in(each) for each in batches] == [{i} for i in range(9)]
@@ -60,7 +67,7 @@ def test_order_and_len_are_kept_in_every_epoch():
         len(sc.prefetch(numbered()))
 
 
-@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("depth", [0, 1, 3])
 def test_it_takes_depth_batches_ahead_and_no_more(depth):
     taken = []
     epoch = iter(sc.prefetch((taken.append(each) or each for each in numbered()), depth=depth))
@@ -82,34 +89,75 @@ def test_a_loader_may_reuse_its_buffer_and_its_containers(make):
     buffer = make(64, 0)
     batches = sc.prefetch(type("Loader", (), {"__iter__": lambda _: loader()})(), depth=4)
     list(batches)
-    with stall(batches._streams[0]):
+    with stall(batches._epochs.streams[0]):
         epoch = iter(batches)
         time.sleep(0.1)  # For the loader to run ahead, if it is let.
     assert [(values_in(each["x"]), each["ids"]) for each in epoch] == [({i}, [i]) for i in range(4)]
 
 
-def test_a_loader_may_reuse_a_buffer_on_the_device(stream):
+def test_a_loader_may_reuse_a_bytearray_and_an_array_of_strings(depth):
+    def loader():
+        raw, names = bytearray(1), np.array(["0"])
+        for i in range(4):
+            raw[0], names[0] = i, i
+            yield raw, names
+
+    assert list(sc.prefetch(loader(), depth=depth)) == [(bytes([i]), [str(i)]) for i in range(4)]
+
+
+def test_a_source_on_the_gpu_follows_the_loops_stream(depth, allocator):
+    def loader():
+        for each in values:
+            write_later(allocator, buffer, each)  # On the current stream of whichever thread.
+            yield buffer
+
+    values = [pinned_filled(64, i) for i in range(1, 5)]
+    buffer, zeros = sc.to_device(bytes(64), like=allocator.like), pinned_filled(64, 0)
+    earlier = [sc.to_device(bytes(64), like=allocator.like) for _ in values]
+    list(sc.prefetch(earlier, depth=depth))
+    with stalled_for_a_moment(allocator.stream):
+        write_later(allocator, buffer, zeros)
+        for array, each in zip(earlier, values, strict=True):
+            write_later(allocator, array, each)
+        batches = [*sc.prefetch(earlier, depth=depth), *sc.prefetch(loader(), depth=depth)]
+    assert [values_in(each) for each in batches] == [{1}, {2}, {3}, {4}] * 2
+
+
+def test_a_source_on_the_gpu_does_not_hold_up_the_host(allocator):
+    buffer, nine = sc.to_device(b"\7" * 64, like=allocator.like), pinned_filled(64, 9)
+    batches = sc.prefetch([buffer], like=None)
+    list(batches)
+    with stall(batches._epochs.streams[0]):
+        [batch] = batches
+        write_later(allocator, buffer, nine)
+        let_releases_run()
+    assert values_in(batch) == {7}
+
+
+def test_a_loader_may_reuse_a_buffer_on_the_device(depth, stream):
     def loader():
         for each in numbered(5):
             sc.memcpy_async(buffer.ptr, each.ctypes.data, 64, stream)
             yield buffer
 
     buffer = sc.device_empty(64, stream=stream)
-    assert [values_in(each) for each in list(sc.prefetch(loader()))] == [{i} for i in range(5)]
+    assert [values_in(each) for each in list(sc.prefetch(loader(), depth=depth))] == [
+        {i} for i in range(5)
+    ]
 
 
-def test_the_current_stream_waits_for_the_upload(allocator):
-    batches = sc.prefetch(list(numbered(3)), like=allocator.like)
+def test_the_current_stream_waits_for_the_upload(depth, allocator):
+    batches = sc.prefetch(list(numbered(3)), depth=depth, like=allocator.like)
     list(batches)
-    with stall(batches._streams[0]):
+    with stall(batches._epochs.streams[0]):
         seen = [read_later(allocator, each) for each in batches]
         let_releases_run()
     drain(allocator.stream)
     assert [set(each.tolist()) for each in seen] == [{0}, {1}, {2}]
 
 
-def test_a_batch_outlasts_the_work_that_was_queued_on_it(allocator):
-    batches = sc.prefetch(list(numbered(12)), like=allocator.like)
+def test_a_batch_outlasts_the_work_that_was_queued_on_it(depth, allocator):
+    batches = sc.prefetch(list(numbered(12)), depth=depth, like=allocator.like)
     list(batches)
     with stall(allocator.stream):
         seen = [read_later(allocator, each) for each in batches]
@@ -148,12 +196,12 @@ def test_the_thread_and_its_loader_spare_a_capture(stream):
     assert [values_in(each) for each in (device, *epoch)] == [{7}, {0}, {1}]
 
 
-def test_a_batch_that_is_taken_inside_a_capture_arrives_at_each_launch(allocator):
+def test_a_batch_that_is_taken_inside_a_capture_arrives_at_each_launch(depth, allocator):
     source = pageable_filled(64, 1)
-    batches = sc.prefetch([source], like=allocator.like)
+    batches = sc.prefetch([source], depth=depth, like=allocator.like)
     list(batches)
     source[:] = 7
-    with stalled_for_a_moment(batches._streams[0]):
+    with stalled_for_a_moment(batches._epochs.streams[0]):
         epoch = iter(batches)
         with allocator.graph() as replay:
             batch = next(epoch)
@@ -175,6 +223,157 @@ def test_the_loaders_error_arrives_at_its_place_with_its_traceback():
         next(epoch)
     assert traceback.extract_tb(caught.tb)[-1].name == "broken_loader"
     assert list(epoch) == []
+
+
+def test_a_loop_may_skip_a_bad_batch(depth):
+    epoch = iter(sc.prefetch(map(lambda i: np.full(1, 6 // i), [1, 0, 2]), depth=depth))  # noqa: C417
+    assert values_in(next(epoch)) == {6}
+    with pytest.raises(ZeroDivisionError):
+        next(epoch)
+    assert [values_in(each) for each in epoch] == [{3}]
+
+
+@pytest.mark.parametrize("depth", [None, 1, 3])
+@pytest.mark.parametrize("anew", [False, True])
+def test_an_iterators_next_loop_starts_after_the_last_batch_seen(depth, anew):
+    taken, seen = [], []
+    source = (taken.append(each) or each for each in numbered(9))
+    batches = sc.prefetch(source if anew else map(np.copy, source), depth=depth)
+    for _ in range(6):
+        for batch in sc.prefetch(source, depth=depth) if anew else batches:
+            seen.extend(values_in(batch))
+            eventually(lambda: len(taken) == len(seen) + (depth or 0))
+            break
+    for batch in sc.prefetch(source) if anew else batches:
+        seen.extend(values_in(batch))
+    assert seen == list(range(9))
+
+
+def test_several_threads_on_one_epoch_all_end(depth):
+    def slowly():
+        for each in numbered(20):
+            yield each
+            time.sleep(0.005)
+
+    epoch = iter(sc.prefetch(slowly(), depth=depth))
+    with ThreadPoolExecutor(4) as pool:
+        parts = [pool.submit(list, epoch) for _ in range(4)]
+        seen = [min(values_in(each)) for part in parts for each in part.result(30)]
+    assert sorted(seen) == list(range(20))
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_ctrl_c_as_an_epoch_starts_leaves_no_thread(started, monkeypatch):
+    def start(thread):
+        if started:
+            threading.Thread.start(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(feeder.Feeder, "start", start)
+    with pytest.raises(KeyboardInterrupt) as _keeps_the_frames:
+        iter(sc.prefetch(numbered(), depth=2))
+    assert feeders() == []
+
+
+def test_a_forked_child_cannot_wait_for_an_epoch():
+    script = """
+        import queue, signal, warnings; warnings.simplefilter("ignore", DeprecationWarning)
+        requests = queue.Queue()
+        epochs = [iter(sc.prefetch(iter(requests.get, None), depth=each)) for each in (0, 2)]
+        if os.fork() == 0:
+            signal.alarm(20)
+            for each in epochs:
+                try:
+                    next(each)
+                except sc.CudaError:
+                    print("refused", flush=True)
+            os._exit(0)
+        os.wait()
+        requests.put(None)
+    """
+    assert run_script(script).split() == ["refused"] * 2
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    "work",
+    ["while True: square @ square", "while True: square @ square; time.sleep(0.3)", "halt.wait()"],
+)
+def test_a_script_may_end_while_a_slow_batch_loads(work):
+    script = f"""
+        import torch
+        from streamcopy._tree import feeder
+        feeder.PATIENCE_S, square, halt = 0.05, torch.ones(300, 300), threading.Event()
+        def loader():
+            yield np.ones(1)
+            {work}
+        epoch = iter(sc.prefetch(loader(), depth=2))
+        print(values_in(next(epoch)))
+    """
+    assert run_script(script) == "{1.0}"
+
+
+def test_attributes_are_the_loaders():
+    class Loader:
+        epoch = 0
+
+        def __iter__(self):
+            return iter([np.full(1, self.epoch)])
+
+        def state_dict(self):
+            return self.epoch
+
+    batches, unnamed = sc.prefetch(loader := Loader()), sc.prefetch(numbered())
+    batches.epoch, unnamed.name = 3, "train"
+    assert (loader.epoch, batches.state_dict(), values_in(*batches)) == (3, 3, {3})
+    assert inspect.getattr_static(batches, "state_dict") == loader.state_dict
+    assert (unnamed.name, bool(unnamed), hasattr(unnamed, "state_dict")) == ("train", True, False)
+
+
+def test_the_loop_gets_what_transform_returns_on_its_own_thread(depth):
+    def transform(batch):
+        return {"twice": [batch, batch], "thread": threading.get_ident()}
+
+    batches = list(sc.prefetch(numbered(3), depth=depth, transform=transform))
+    assert [values_in(each["twice"][1]) for each in batches] == [{0}, {1}, {2}]
+    assert {each["thread"] for each in batches} == {threading.get_ident()}
+
+
+def test_transform_runs_beside_the_loops_stream_and_its_results_are_safe_there(depth, allocator):
+    def transform(batch):
+        streams.add(allocator.stream)
+        seen_there.append(read_later(allocator, batch))
+        return batch
+
+    streams, seen_there, like = set(), [], allocator.like
+    batches = sc.prefetch(list(numbered(9)), depth=depth, like=like, transform=transform)
+    list(batches)
+    [side] = streams - {allocator.stream}
+    epoch = iter(batches)
+    next(epoch)
+    with stall(allocator.stream):
+        seen = [read_later(allocator, next(epoch))]
+        drain(side)
+        assert set(seen_there[-1].tolist()) == {1}
+        seen += [read_later(allocator, each) for each in epoch]
+        let_releases_run()
+    with stall(side):
+        seen += [read_later(allocator, each) for each in batches]
+        let_releases_run()
+    drain(allocator.stream)
+    assert [set(each.tolist()) for each in seen] == [{i} for i in [*range(1, 9), *range(9)]]
+
+
+def test_transform_follows_the_work_from_before_the_epoch(allocator):
+    mean, seven = sc.to_device(bytes(64), like=allocator.like), pinned_filled(64, 7)
+    batches = sc.prefetch([0], transform=lambda _: read_later(allocator, mean))
+    list(batches)
+    with stall(allocator.stream):
+        write_later(allocator, mean, seven)
+        [seen] = batches
+        let_releases_run()
+    drain(allocator.stream)
+    assert set(seen.tolist()) == {7}
 
 
 def by_break(batches):
@@ -200,7 +399,7 @@ def by_an_error(batches):
 
 @pytest.mark.usefixtures("settled")
 @pytest.mark.parametrize("leave", [by_break, by_close, by_an_error])
-def test_leaving_early_leaves_nothing(leave):
+def test_leaving_early_leaves_nothing(leave, depth):
     class Loader:
         def __iter__(self):
             iterator = numbered(nbytes=MIB)
@@ -208,16 +407,16 @@ def test_leaving_early_leaves_nothing(leave):
             return iterator
 
     before, loader = sc.stats().device_in_use, Loader()
-    batches = sc.prefetch(loader)
+    batches = sc.prefetch(loader, depth=depth)
     _kept = leave(batches)
     assert (feeders(), loader.watch()) == ([], None)
     eventually(lambda: sc.stats().device_in_use == before)
 
 
-def test_ctrl_c_ends_the_wait_for_a_loader_that_is_stuck(monkeypatch):
-    monkeypatch.setattr(prefetch, "_PATIENCE_S", 0.01)
+def test_ctrl_c_ends_the_wait_for_a_loader_that_is_stuck(depth, monkeypatch):
+    monkeypatch.setattr(feeder, "PATIENCE_S", 0.01)
     requests = queue.Queue()
-    epoch = iter(sc.prefetch(iter(requests.get, None)))
+    epoch = iter(sc.prefetch(iter(requests.get, None), depth=depth))
     main = threading.get_ident()
     threading.Timer(0.05, signal.pthread_kill, [main, signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
@@ -230,7 +429,7 @@ def test_ctrl_c_ends_the_wait_for_a_loader_that_is_stuck(monkeypatch):
 def test_a_second_epoch_takes_over_an_only_iterator():
     batches = sc.prefetch(numbered(), depth=1)
     first, second = iter(batches), iter(batches)
-    assert values_in(next(second)) <= {0, 1}
+    assert values_in(next(second)) == {0}
     with pytest.raises(RuntimeError, match="a newer epoch"):
         next(first)
 
@@ -239,7 +438,8 @@ def test_a_second_epoch_takes_over_an_only_iterator():
     ("options", "error", "text"),
     [
         ({"batches": 3}, TypeError, "batches is a int"),
-        ({"depth": 0}, ValueError, "depth is 0"),
+        ({"depth": -1}, ValueError, "depth is -1"),
+        ({"transform": 3}, TypeError, "transform is a int"),
         ({"depth": 1.5}, TypeError, "depth is 1.5"),
         ({"like": "numpy"}, ValueError, "no arrays on a GPU"),
         ({"device": "cpu"}, ValueError, "device is 'cpu'"),
@@ -261,10 +461,11 @@ def test_each_rank_keeps_to_its_own_device():
         def rank():
             print([(x.device, seen) for x, seen in sc.prefetch(loader())], end=" ")
         _core.run_on_device(1, rank)
-        print([(x.device, seen) for x, seen in sc.prefetch(loader(), device="cuda:1")])
+        print([(x.device, seen) for x, seen in sc.prefetch(loader(), depth=2, device="cuda:1")])
+        print([x.device for x, _ in sc.prefetch(iter([(np.ones(1), 0)]), device=1)])
         print(bin(simulator.knob("contexts")))
     """
-    assert run_script(script, STREAMCOPY_SIM_DEVICES=2) == "[(1, 1)] [(1, 1)]\n0b10"
+    assert run_script(script, STREAMCOPY_SIM_DEVICES=2) == "[(1, 1)] [(1, 1)]\n[1]\n0b10"
 
 
 DATA_LOADER = """

@@ -1,22 +1,17 @@
-"""`to_device_tree`, and what counts as a tree."""
+"""`to_device_tree`: which arrays move, and how. `test_kinds.py` has the containers."""
 
 import array
 import collections
 import dataclasses
 import io
-import os
-import types
-from collections.abc import Mapping, MutableMapping
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import streamcopy as sc
 from streamcopy.testing import capture, stall
 from support import simulator
-from support.basics import KIB, MIB, eventually, pinned_filled, values_in
+from support.basics import KIB, MIB, eventually, pinned_filled, run_script, values_in
 from support.memory import DLPackOnly, Foreign
 
 Point = collections.namedtuple("Point", "x y")
@@ -25,115 +20,12 @@ Point = collections.namedtuple("Point", "x y")
 @dataclasses.dataclass(frozen=True, slots=True)
 class Sample:
     first: object
-    second: object = dataclasses.field(default=None, init=False)
-
-    def __post_init__(self):
-        assert not isinstance(self.first, sc.DeviceArray)
-
-
-def plain(tree, array_type):
-    """A tree as something that compares by value, with its containers' types."""
-    if isinstance(tree, np.ndarray | sc.DeviceArray):
-        assert type(tree) is array_type
-        return "array", tree.dtype, sc.to_host(tree).tolist()
-    if isinstance(tree, Mapping):
-        return type(tree), [(key, plain(each, array_type)) for key, each in tree.items()]
-    if isinstance(tree, list | tuple):
-        return type(tree), [plain(each, array_type) for each in tree]
-    return (Sample, plain(tree.first, array_type)) if isinstance(tree, Sample) else tree
-
-
-LEAVES = st.one_of(
-    st.builds(np.arange, st.integers(0, 9), dtype=st.sampled_from(["u1", "f4", "i8"])),
-    st.sampled_from([None, "text", b"bytes", 3, 2.5, np.float32(1)]),
-)
-TREES = st.recursive(
-    LEAVES,
-    lambda inner: st.one_of(
-        st.lists(inner, max_size=3),
-        st.lists(inner, max_size=3).map(tuple),
-        st.dictionaries(st.text(max_size=2) | st.integers(), inner, max_size=3),
-        st.dictionaries(st.integers(), inner, max_size=3).map(collections.OrderedDict),
-        st.builds(Point, inner, inner),
-        st.builds(Sample, inner),
-    ),
-    max_leaves=12,
-)
-
-
-@given(TREES)
-def test_any_tree_goes_there_and_back(tree):
-    expected = plain(tree, np.ndarray)
-    for there in sc.to_device_tree(tree), *sc.prefetch([tree]):
-        assert plain(there, sc.DeviceArray) == expected
-        assert plain(sc.to_host_async(there).result(60), np.ndarray) == expected
-    assert plain(tree, np.ndarray) == expected
-
-
-class Encoding(collections.UserDict):
-    pass
-
-
-class Wrapper(MutableMapping):
-    def __init__(self, items, note=None):
-        self._items, self.note = dict(items), note
-
-    def __getitem__(self, key):
-        return self._items[key]
-
-    def __setitem__(self, key, value):
-        self._items[key] = value
-
-    def __delitem__(self, key):
-        del self._items[key]
-
-    def __iter__(self):
-        return iter(self._items)
-
-    def __len__(self):
-        return len(self._items)
-
-
-class Frozen(dict):
-    def __setitem__(self, key, value):
-        raise TypeError("frozen")
-
-
-class Attributes(dict):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.__dict__ = self
-
-
-class Members(list):
-    pass
-
-
-KEEP_ATTRIBUTES = [collections.OrderedDict, Encoding, Wrapper]
-
-
-@pytest.mark.parametrize(
-    "kind", [*KEEP_ATTRIBUTES, Frozen, Attributes, collections.ChainMap, types.MappingProxyType]
-)
-def test_a_mapping_keeps_its_type_and_the_source_is_unchanged(kind):
-    source = kind({"b": np.arange(2), "a": "text"})
-    if kind in KEEP_ATTRIBUTES:
-        source.note = "kept"
-    result = sc.to_device_tree(source)
-    assert plain(result, sc.DeviceArray) == plain(source, np.ndarray)
-    assert getattr(result, "note", None) == getattr(source, "note", None)
-    assert getattr(result, "b", result["b"]) is result["b"]
-
-
-def test_a_default_factory_and_a_list_subclass_are_kept():
-    result = sc.to_device_tree(collections.defaultdict(int, a=Members([np.ones(1)])))
-    assert (result["new"], type(result["a"]), values_in(result["a"][0])) == (0, Members, {1})
 
 
 def test_what_is_no_array_or_is_on_the_gpu_passes_through(stream):
     device = sc.to_device(b"a", stream)
-    leaves = [device, Foreign.over(device), DLPackOnly(device), np.array(["name"]), os.environ]
-    leaves += [{1}, range(3), bytearray(2), np.ndarray, object()]
+    leaves = [device, Foreign.over(device), DLPackOnly(device), np.array(["name"])]
+    leaves += [range(3), bytearray(2), np.ndarray, object()]
     assert list(map(id, sc.to_device_tree(leaves))) == list(map(id, leaves))
 
 
@@ -218,13 +110,73 @@ def test_an_error_gives_the_leafs_path(move, root):
     eventually(lambda: sc.stats().device_in_use == before)
 
 
-def test_a_container_that_cannot_be_made_again_is_named():
-    class Pair(tuple):
-        def __new__(cls, left, right):
-            return super().__new__(cls, (left, right))
+def tied(array):
+    square = array.reshape(4, 4)
+    return [array, array.view(), array[:8], square, square.T, square.T, array.view("i4")]
 
-    with pytest.raises(TypeError, match=r"^tree\[0\] cannot be made again"):
-        sc.to_device_tree([Pair(np.ones(1), 2)])
+
+@pytest.mark.parametrize("keep_ties", [False, True])
+@pytest.mark.parametrize("like", [None, pytest.param("torch", marks=pytest.mark.gpu)])
+def test_results_are_tied_only_on_request(keep_ties, like):
+    tree = tied(np.arange(16, dtype="f4"))
+    there = sc.to_device_tree(tree, like=like, keep_ties=keep_ties)
+    assert [sc.to_host(each).tolist() for each in there] == [each.tolist() for each in tree]
+    assert [there[0] is there[1], there[4] is there[5]] == [keep_ties] * 2
+    addresses = {each.__cuda_array_interface__["data"][0] for each in there}
+    assert len(addresses) == (5 if keep_ties else 7)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    "move", [sc.to_device_tree, lambda tree: next(iter(sc.prefetch([tree])))], ids=["tree", "batch"]
+)
+def test_tied_bytes_cross_the_link_once(move):
+    weights = pinned_filled(8 * MIB, 7)
+    simulator.knob("link_bytes", 0)
+    there = move([weights.view() for _ in range(3)])
+    assert simulator.knob("link_bytes") == 8 * MIB
+    sc.copy(there[0], np.zeros(8 * MIB, "u1"))
+    assert [values_in(each) for each in there] == [{0}, {7}, {7}]
+
+
+def test_a_tied_source_is_not_held_once_it_has_been_read(stream):
+    source = bytearray(64)
+    sc.to_device_tree([memoryview(source), memoryview(source)], stream)
+    with stall(stream):
+        there = sc.to_device_tree([memoryview(source), memoryview(source)], stream)
+        source.clear()
+    assert [values_in(each) for each in there] == [{0}, {0}]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "text"),
+    [
+        ({"device": "cpu"}, ValueError, "device is 'cpu'"),
+        ({"device": 99}, ValueError, "99"),
+        ({"keep_ties": "yes"}, TypeError, "keep_ties"),
+    ],
+)
+def test_bad_arguments_are_refused(options, error, text):
+    with pytest.raises(error, match=text):
+        sc.to_device_tree([np.ones(1)], **options)
+
+
+@pytest.mark.simulator
+def test_device_names_where_every_array_goes():
+    script = """
+        here = sc.to_device(b"\\7", sc.Stream(0))
+        there = sc.to_device_tree([np.ones(1), here], device="cuda:1")
+        print([each.device for each in there], values_in(there[1]), end=" ")
+        print(sc.to_device_tree(there, device=1) == there == sc.to_device_tree(there))
+        try:
+            sc.to_device_tree([], sc.Stream(0), device=1)
+        except ValueError as error:
+            print(error)
+    """
+    assert run_script(script, STREAMCOPY_SIM_DEVICES=2).splitlines() == [
+        "[1, 1] {7} True",
+        "device is 1 but stream is on device 0; pass one of them",
+    ]
 
 
 def test_a_state_dict_goes_through_torch_save_and_safetensors():

@@ -73,76 +73,123 @@ bool fits_a_snapshot(python_call& current, std::span<const operand> all, std::si
   });
 }
 
-/// Returns a NumPy array and its wrapper for each source, the Transfer, and pairs of bytes on the
-/// host and on the device that are still to be copied after it.
-py::object start_download(py::handle srcs, py::handle stream, py::handle like,
-                          py::handle least_snapshot_bytes) {
-  maker_set makers{like, true};
-  python_call current{stream, producers::waited_for};
-  operand_list from{current, srcs, "srcs"};
-  std::vector<source_array> sources;
-  std::vector<sc::view> views(from.all.size());  // Empty for a source on the host.
-  std::size_t nbytes = 0;
-  std::optional<int> device;
-  bool producer_unknown = false;
-  for (operand& each : from.all) {
-    check_signals_at(sources.size());
-    current.add(each, use::read);
-    const source_array& source = sources.emplace_back(each);
-    maker& its = makers.of(source.kind);
-    its.dtype_for(source);
-    if (!each.is_on_a_gpu()) continue;
-    nbytes += (views[sources.size() - 1] = source.bytes(its.keeps_layout())).nbytes();
-    if (!device) device = each.device;
-    producer_unknown = producer_unknown || !each.producer;
-  }
-  std::unique_ptr<sc::use_device> on_device;
-  if (device && !single_device()) {
-    on_device = without_gil([&] { return std::make_unique<sc::use_device>(*device); });
-  }
-  refuse_capture(current, device, "the result of to_host_async waits for the stream");
-  if (producer_unknown) {
-    for (const python_stream& each : current_streams(device)) current.wait_for(each.handle, device);
+/// The results of `to_host_async`, and the copies that fill them.
+///
+/// A result is always pageable and private: a forked child shares pinned memory with its parent,
+/// and would see the next download's bytes in it.
+class new_host_arrays {
+ public:
+  new_host_arrays(python_call& current, py::handle srcs, py::handle like, bool keep_ties)
+      : current_{current}, makers_{like, true}, from_{current, srcs, "srcs"} {
+    std::vector<const source_array*> all;
+    sources_.reserve(from_.all.size());
+    for (operand& each : from_.all) {
+      check_signals_at(all.size());
+      current.add(each, use::read);
+      const source_array& source = *all.emplace_back(&sources_.emplace_back(each));
+      maker& its = makers_.of(source.kind);
+      its.dtype_for(source);
+      views_.push_back(each.is_on_a_gpu() ? source.bytes(its.keeps_layout()) : sc::view{});
+    }
+    std::vector<std::optional<std::size_t>> firsts(all.size());
+    for (const auto [first, later] : find_ties(all)) {
+      if (!makers_.of(all[first]->kind).same_library(makers_.of(all[later]->kind))) continue;
+      firsts[later] = first;
+      views_[later] = {};
+    }
+    for (std::size_t i = 0; i < all.size(); ++i) make_result(i, firsts[i], keep_ties);
   }
 
-  const bool snapshot = fits_a_snapshot(
-      current, from.all, to_unsigned(least_snapshot_bytes, {"least_snapshot_bytes"}), nbytes);
-  py::list results;
-  std::vector<py::array> targets;
-  std::vector<sc::view> dsts(views.size());
-  for (std::size_t i = 0; i < sources.size(); ++i) {
-    const source_array& source = sources[i];
-    const maker& its = makers.of(source.kind);
-    const bool pinned = views[i].nbytes() > 0 && !snapshot;
-    py::array& bytes =
-        targets.emplace_back((pinned ? new_pinned_array : new_host_array)(bytes_of(source)));
+  /// Queues the copies that read the sources on a GPU.
+  py::object start(std::size_t least_snapshot_bytes) {
+    std::size_t nbytes = 0;
+    std::optional<int> device;
+    bool producer_unknown = false;
+    for (std::size_t i = 0; i < views_.size(); ++i) {
+      if (views_[i].nbytes() == 0) continue;
+      nbytes += views_[i].nbytes();
+      if (!device) device = from_.all[i].device;
+      producer_unknown = producer_unknown || !from_.all[i].producer;
+    }
+    std::unique_ptr<sc::use_device> on_device;
+    if (device && !single_device()) {
+      on_device = without_gil([&] { return std::make_unique<sc::use_device>(*device); });
+    }
+    refuse_capture(current_, device, "the result of to_host_async waits for the stream");
+    if (nbytes == 0) return make_transfer({}, {});
+    if (producer_unknown) {
+      for (const auto& each : current_streams(device)) current_.wait_for(each.handle, device);
+    }
+    const bool fits = fits_a_snapshot(current_, from_.all, least_snapshot_bytes, nbytes);
+    sc::transfer done = fits ? take_snapshot() : copy_to_pinned();
+    current_.make_producers_wait();
+    return current_.to_python(std::move(done));
+  }
+
+  py::list results;   ///< For each source, a NumPy array and its wrapper. Kept ties share both.
+  py::list arrivals;  ///< Pairs of a result's bytes and those that `start` fills.
+  py::list repeats;   ///< Pairs of tied results' bytes, to be copied after those.
+
+ private:
+  void make_result(std::size_t i, std::optional<std::size_t> first, bool keep_ties) {
+    const source_array& source = sources_[i];
+    operand& read = from_.all[i];
+    const bool on_host = views_[first.value_or(i)].nbytes() == 0;
+    read.was_read = on_host;
+    if (first && keep_ties) {
+      targets_.push_back(targets_[*first]);
+      results.append(results[*first]);
+      return;
+    }
+    const maker& its = makers_.of(source.kind);
+    const py::array& bytes = targets_.emplace_back(new_host_array(bytes_of(source)));
     const py::array result = shaped(bytes, source, its.keeps_layout());
     results.append(py::make_tuple(result, its.wrapper() ? its.wrapper() : py::handle{Py_None}));
-    if (pinned) {
-      current.keep(bytes);
-      dsts[i] = {bytes.mutable_data(), views[i].nbytes()};
-    } else if (views[i].nbytes() == 0 && result.size() > 0) {  // The host may change it next.
-      const operand& read = from.all[i];
-      const py::array values{source.type.dtype, source.type.shape, read.strides, read.data,
-                             py::none{}};
-      invoke(imported("numpy", "copyto"), result, values);
-    }
+    if (first && !on_host) repeats.append(py::make_tuple(bytes, targets_[*first]));
+    if (!on_host || result.size() == 0) return;
+    const py::array values{source.type.dtype, source.type.shape, read.strides, read.data,
+                           py::none{}};
+    invoke(imported("numpy", "copyto"), result, values);  // The host may change it next.
   }
 
-  auto [copies, done] = snapshot && nbytes > 0 ? current.upload(views) : sc::batch_upload{};
-  if (!snapshot && nbytes > 0) {
-    done = current.run([&](core_arguments& terms) {
-      return sc::copy_batch(dsts, views, terms.stream, terms.for_batch({}));
+  sc::transfer take_snapshot() {
+    auto [copies, done] = current_.upload(views_);
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      if (copies[i].size() == 0) continue;
+      const auto copy = current_.make_result(std::move(copies[i]), bytes_of(sources_[i]));
+      arrivals.append(py::make_tuple(targets_[i], copy));
+    }
+    return done;
+  }
+
+  sc::transfer copy_to_pinned() {
+    std::vector<sc::view> dsts(views_.size());
+    for (std::size_t i = 0; i < views_.size(); ++i) {
+      if (views_[i].nbytes() == 0) continue;
+      py::array pinned = new_pinned_array(bytes_of(sources_[i]));
+      current_.keep(pinned);
+      dsts[i] = {pinned.mutable_data(), views_[i].nbytes()};
+      arrivals.append(py::make_tuple(targets_[i], pinned));
+    }
+    return current_.run([&](core_arguments& terms) {
+      return sc::copy_batch(dsts, views_, terms.stream, terms.for_batch({}));
     });
   }
-  if (nbytes > 0) current.make_producers_wait();
-  py::list later;
-  for (std::size_t i = 0; i < copies.size(); ++i) {
-    if (copies[i].size() == 0) continue;
-    later.append(py::make_tuple(targets[i],
-                                current.make_result(std::move(copies[i]), bytes_of(sources[i]))));
-  }
-  return py::make_tuple(results, current.to_python(done), later);
+
+  python_call& current_;
+  maker_set makers_;
+  operand_list from_;
+  std::vector<source_array> sources_;
+  std::vector<sc::view> views_;  // Empty for a source on the host, and for a tied one.
+  std::vector<py::array> targets_;
+};
+
+py::object start_download(py::handle srcs, py::handle stream, py::handle like, py::handle keep_ties,
+                          py::handle least_snapshot_bytes) {
+  python_call current{stream, producers::waited_for};
+  new_host_arrays made{current, srcs, like, to_bool(keep_ties, {"keep_ties"})};
+  const auto taken = made.start(to_unsigned(least_snapshot_bytes, {"least_snapshot_bytes"}));
+  return py::make_tuple(made.results, taken, made.arrivals, made.repeats);
 }
 
 }  // namespace
@@ -152,7 +199,8 @@ void bind_downloads(py::module_& module) {
                   "Copy into a new NumPy array, or one of the library that `like` names.\n\n"
                   "It is complete on return, and cannot be captured.");
   define<to_bytes>(module, "to_bytes(src, stream=None)", "`to_host`, into bytes.");
-  define<start_download>(module, "start_download(srcs, stream, like, least_snapshot_bytes)",
+  define<start_download>(module,
+                         "start_download(srcs, stream, like, keep_ties, least_snapshot_bytes)",
                          "The part of `to_host_async` that runs during the call.");
 }
 

@@ -83,6 +83,15 @@ void bind_devices(py::module_& module) {
     const sc::relaxed_capture relaxed;
     invoke(function);
   });
+  module.def("is_capturing", [](std::uintptr_t stream, int device) {
+    return without_gil(
+        [&] { return sc::is_capturing(sc::stream_ref::from_integer(stream), device); });
+  });
+  module.def("order_after", [](std::uintptr_t stream, std::uintptr_t earlier, int device) {
+    const sc::dependency queued{.stream = sc::stream_ref::from_integer(earlier), .device = device};
+    without_gil(
+        [&] { sc::order_after(sc::stream_ref::from_integer(stream), {&queued, 1}, device); });
+  });
   module.def("mem_op_features", [](py::handle device) {
     const int number = device_or_current(device);
     const auto has = without_gil([&] { return sc::supported_mem_ops(number); });

@@ -1,7 +1,8 @@
-
 #include "api/batches.hpp"
 #include "api/module.hpp"
 #include "interop/makers.hpp"
+
+#include <numeric>
 
 // Copies into new device arrays that each have their own allocation, and may be another library's.
 namespace bindings {
@@ -29,41 +30,67 @@ class new_arrays {
   void add(const source_array* source) {
     maker* its = source != nullptr ? &makers_.of(source->kind, device_) : nullptr;
     if (its != nullptr) its->dtype_for(*source);
-    entries_.push_back({source, its});
+    sources_.push_back(source);
+    made_by_.push_back(its);
     srcs_.push_back(its != nullptr ? source->bytes(its->keeps_layout()) : sc::view{});
+  }
+
+  /// Tied sources are then read once. Their results are one array if `kept`, and else copies.
+  void read_ties_once(bool kept) {
+    ties_ = find_ties(sources_);
+    std::erase_if(ties_, [&](tie each) {
+      return !made_by_[each.first]->same_library(*made_by_[each.later]);
+    });
+    keeps_ties_ = kept;
+    if (!kept) return;
+    for (const tie each : ties_) made_by_[each.later] = nullptr;
   }
 
   /// Null where `add` was given null.
   std::vector<py::object> fill(sc::read_mode read) {
-    std::vector<py::object> results(entries_.size());
-    std::vector<sc::view> dsts(entries_.size());
+    std::vector<py::object> results(sources_.size());
+    std::vector<sc::view> dsts(sources_.size());
     allocate_theirs(results, dsts);
-    std::vector<sc::buffer> ours(entries_.size());
+    std::vector<sc::buffer> ours(sources_.size());
+    const auto is_ours = [&](std::size_t i) { return made_by_[i] != nullptr && !results[i]; };
     current_.run([&](core_arguments& terms) {
-      for (std::size_t i = 0; i < entries_.size(); ++i) {
-        if (entries_[i].source == nullptr || results[i]) continue;
-        dsts[i] = ours[i] = sc::buffer{srcs_[i].nbytes(), terms.stream};
+      for (std::size_t i = 0; i < sources_.size(); ++i) {
+        if (is_ours(i)) dsts[i] = ours[i] = sc::buffer{srcs_[i].nbytes(), terms.stream};
       }
-      const source_array* only = entries_.size() == 1 ? entries_[0].source : nullptr;
-      if (only != nullptr && only->name.index == operand_name::no_index) {
-        return sc::copy(dsts[0], srcs_[0], terms.stream, terms.for_copy(read));
-      }
-      return sc::copy_batch(dsts, srcs_, terms.stream, terms.for_batch({.read = read}));
+      return copy_into(dsts, terms, read);
     });
     if (any_elsewhere_) current_.make_producers_wait();
-    for (std::size_t i = 0; i < entries_.size(); ++i) {
-      const auto [source, its] = entries_[i];
-      if (source == nullptr || results[i]) continue;
-      results[i] = its->wrap(current_.make_result(std::move(ours[i]), source->type));
+    for (std::size_t i = 0; i < sources_.size(); ++i) {
+      if (!is_ours(i)) continue;
+      results[i] = made_by_[i]->wrap(current_.make_result(std::move(ours[i]), sources_[i]->type));
+    }
+    for (const auto [first, later] : ties_) {
+      if (keeps_ties_) results[later] = results[first];
     }
     return results;
   }
 
  private:
-  struct entry {
-    const source_array* source;
-    maker* its;
-  };
+  sc::transfer copy_into(std::span<sc::view> dsts, core_arguments& terms, sc::read_mode read) {
+    const source_array* only = sources_.size() == 1 ? sources_[0] : nullptr;
+    if (only != nullptr && only->name.index == operand_name::no_index) {
+      return sc::copy(dsts[0], srcs_[0], terms.stream, terms.for_copy(read));
+    }
+    view_pairs on_device;
+    for (const auto [first, later] : ties_) {
+      srcs_[later] = {};
+      if (keeps_ties_) continue;
+      on_device.dsts.push_back(std::exchange(dsts[later], {}));
+      on_device.srcs.push_back(dsts[first]);
+    }
+    auto done = sc::copy_batch(dsts, srcs_, terms.stream, terms.for_batch({.read = read}));
+    for (const auto [first, later] : ties_) {
+      const bool* was_read = sources_[first]->memory.was_read;
+      if (bool* too = sources_[later]->memory.was_read) *too = was_read != nullptr && *was_read;
+    }
+    if (!on_device.dsts.empty()) sc::copy_batch(on_device.dsts, on_device.srcs, terms.stream, {});
+    return done;
+  }
 
   /// A library's new memory is free only in the order of its current stream.
   void wait_for_home(sc::stream_ref home) {
@@ -85,11 +112,10 @@ class new_arrays {
     // Otherwise the library's own stream order keeps a dropped result, and can reuse it at once.
     const bool holds = any_elsewhere_ || current_.capturing();
     const sc::relaxed_capture relaxed;
-    for (std::size_t i = 0; i < entries_.size(); ++i) {
+    for (std::size_t i = 0; i < sources_.size(); ++i) {
       check_signals_at(i);
-      const auto [source, its] = entries_[i];
-      if (source == nullptr || !its->allocates()) continue;
-      auto [made, data] = its->allocate(*source);
+      if (made_by_[i] == nullptr || !made_by_[i]->allocates()) continue;
+      auto [made, data] = made_by_[i]->allocate(*sources_[i]);
       if (holds) current_.keep(made);
       dsts[i] = {data, srcs_[i].nbytes()};
       results[i] = std::move(made);
@@ -102,8 +128,11 @@ class new_arrays {
   std::unique_ptr<sc::use_device> on_device_;
   std::vector<const maker*> libraries_;
   bool any_elsewhere_{};
-  std::vector<entry> entries_;
+  std::vector<const source_array*> sources_;
+  std::vector<maker*> made_by_;  // Null for a source that gets no array of its own.
   std::vector<sc::view> srcs_;
+  std::vector<tie> ties_;
+  bool keeps_ties_{};
 };
 
 /// A named stream's, or else the source's, or else the current one.
@@ -115,23 +144,42 @@ int device_for(py::handle stream, std::optional<int> of_source) {
       [&] { return handle.is_default() ? sc::current_device() : sc::device_of(handle); });
 }
 
-/// With `passes`, an array that is on a GPU already is its own result.
+/// In a tree, an array that is on a GPU already is its own result, unless `device` is another.
+struct tree_rules {
+  std::optional<int> device;
+  bool keep_ties{};
+};
+
+int device_for_tree(py::handle stream, std::optional<int> named) {
+  if (!named) return device_for(stream, {});
+  without_gil([&] { const sc::use_device exists{*named}; });
+  if (const int found = device_for(stream, named); found != *named) {
+    raise(PyExc_ValueError, "device is ", *named, " but stream is on device ", found,
+          "; pass one of them");
+  }
+  return *named;
+}
+
 py::list upload(std::span<operand> all, py::handle stream, py::handle read, py::handle like,
-                bool passes) {
+                std::optional<tree_rules> tree = {}) {
   const auto when = to_read_mode(read);
   maker_set makers{like, false};
   python_call current{stream, producers::waited_for};
+  const int device = tree ? device_for_tree(stream, tree->device)
+                          : device_for(stream, all.empty() ? std::nullopt : all[0].device);
+  const bool device_named = tree && tree->device;
   const auto stays = [&](const operand& each) {
-    return passes && each.is_on_a_gpu() && makers.accepts(py::type::handle_of(each.object));
+    return tree && each.is_on_a_gpu() && makers.accepts(py::type::handle_of(each.object)) &&
+           (!device_named || each.device.value_or(device) == device);
   };
-  new_arrays made{current, makers,
-                  device_for(stream, all.empty() || passes ? std::nullopt : all[0].device)};
+  new_arrays made{current, makers, device};
   std::vector<std::optional<source_array>> sources(all.size());
   std::vector<bool> moves(all.size());
   for (std::size_t i = 0; i < all.size(); ++i) {
     moves[i] = !stays(all[i]);
     if (moves[i]) made.expect(py::type::handle_of(all[i].object));
   }
+  if (device_named) current.offer(python_stream::bare(0));  // A source's may be on another.
   for (std::size_t i = 0; i < all.size(); ++i) {
     if (moves[i]) current.offer(all[i]);
   }
@@ -141,6 +189,7 @@ py::list upload(std::span<operand> all, py::handle stream, py::handle read, py::
     if (moves[i]) current.add(all[i], use::read);
     made.add(moves[i] && !(unread && stays(all[i])) ? &sources[i].emplace(all[i]) : nullptr);
   }
+  if (tree) made.read_ties_once(tree->keep_ties);
   const std::vector<py::object> filled = made.fill(when);
   py::list results{all.size()};
   for (std::size_t i = 0; i < all.size(); ++i) {
@@ -149,9 +198,15 @@ py::list upload(std::span<operand> all, py::handle stream, py::handle read, py::
   return results;
 }
 
-py::object upload_leaves(py::handle srcs, py::handle stream, py::handle read, py::handle like) {
+py::object upload_leaves(py::handle srcs, py::handle stream, py::handle read, py::handle like,
+                         py::handle device, py::handle keep_ties) {
+  const tree_rules rules{to_device_number(device), to_bool(keep_ties, {"keep_ties"})};
   operand_list from{srcs, "srcs"};
-  return upload(from.all, stream, read, like, true);
+  return upload(from.all, stream, read, like, rules);
+}
+
+py::object device_of_tree(py::handle stream, py::handle device) {
+  return py::int_{device_for_tree(stream, to_device_number(device))};
 }
 
 /// Arrays in one device allocation of ours, on their way to a consumer.
@@ -170,27 +225,37 @@ struct staged_batch {
 
 using staged_batch_type = native_type<staged_batch>;
 
-py::object send(py::handle srcs, py::handle stream) {
+py::object send(py::handle srcs, py::handle stream, py::handle producers_wait) {
   python_call current{stream, producers::waited_for};
   operand_list from{srcs, "srcs"};
   staged_batch sent;
+  sent.arrays.reserve(from.all.size());
+  std::vector<const source_array*> sources;
   std::vector<sc::view> views;
   for (operand& each : from.all) {
     current.add(each, use::read);
-    views.push_back(sent.arrays.emplace_back(each).bytes(true));
+    views.push_back(sources.emplace_back(&sent.arrays.emplace_back(each))->bytes(true));
   }
-  const auto was_read = [](const sc::view& each) {
-    return each.nbytes() == 0 || (each.was_read != nullptr && *each.was_read);
-  };
+  std::vector<std::size_t> part_of(views.size());
+  std::iota(part_of.begin(), part_of.end(), 0);
+  for (const auto [first, later] : find_ties(sources)) {
+    views[later] = {};
+    part_of[later] = first;
+  }
   auto made = current.upload(views);
   sent.parts = std::move(made.results);
   sent.arrived = std::move(made.done);
   sent.device = current.look(sc::device_of);
-  const py::object reading =
-      make_transfer(std::ranges::all_of(views, was_read) ? sc::transfer{} : sent.arrived, {});
+  const bool ordered = to_bool(producers_wait, {"producers_wait"});
+  if (ordered) current.make_producers_wait();
+  const auto may_be_reused = [&](std::size_t i) {
+    return views[i].nbytes() == 0 || from.all[i].was_read || (ordered && from.all[i].producer);
+  };
+  const py::object reading = make_transfer(
+      std::ranges::all_of(part_of, may_be_reused) ? sc::transfer{} : sent.arrived, {});
   for (std::size_t i = 0; i < sent.parts.size(); ++i) {
     source_array& each = sent.arrays[i];
-    sc::view moved = sent.parts[i];
+    sc::view moved = sent.parts[part_of[i]];
     if (!each.dense_strides.empty()) {
       moved.run_bytes = each.memory.run_bytes;
       moved.dimensions = std::move(each.memory.dimensions);
@@ -219,22 +284,24 @@ py::object deliver(py::handle given, py::handle like, py::handle spare_stream) {
 
 py::object to_device_like(py::handle src, py::handle stream, py::handle read, py::handle like) {
   operand from{src, {"src"}};
-  return upload({&from, 1}, stream, read, like, false)[0];
+  return upload({&from, 1}, stream, read, like)[0];
 }
 
 py::object to_device_batch_like(py::handle srcs, py::handle stream, py::handle read,
                                 py::handle like) {
   operand_list from{srcs, "srcs"};
-  return upload(from.all, stream, read, like, false);
+  return upload(from.all, stream, read, like);
 }
 
 void bind_uploads(py::module_& module) {
   staged_batch_type::create(module, "streamcopy._core.StagedBatch",
                             "A batch that has been uploaded ahead.");
-  define<upload_leaves>(module, "upload_leaves(srcs, stream, read, like)",
+  define<upload_leaves>(module, "upload_leaves(srcs, stream, read, like, device, keep_ties)",
                         "`to_device_batch` that leaves arrays on a GPU as they are.");
-  define<send>(module, "send(srcs, stream)",
-               "Upload into a StagedBatch. The Transfer ends once the sources have been read.");
+  define<device_of_tree>(module, "device_of_tree(stream, device)",
+                         "Where `upload_leaves` uploads.");
+  define<send>(module, "send(srcs, stream, producers_wait)",
+               "Upload into a StagedBatch. The sources may be reused once the Transfer has ended.");
   define<deliver>(module, "deliver(staged_batch, like, spare_stream)",
                   "Copy a StagedBatch into separate arrays, on their library's current stream.");
 }

@@ -54,6 +54,29 @@ sc::view source_array::bytes(bool keeps_layout) const {
   return ordered;
 }
 
+std::vector<tie> find_ties(std::span<const source_array* const> sources) {
+  std::vector<std::pair<const void*, std::size_t>> starts;
+  starts.reserve(sources.size());
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    if (sources[i] == nullptr || sources[i]->memory.nbytes() == 0) continue;
+    starts.emplace_back(sources[i]->memory.data, i);
+  }
+  std::ranges::sort(starts);
+  std::vector<tie> found;
+  for (auto run = starts.begin(), each = run; each != starts.end(); ++each) {
+    if (each->first != run->first) run = each;
+    const source_array& later = *sources[each->second];
+    const auto first = std::find_if(run, each, [&](const auto& start) {
+      const source_array& earlier = *sources[start.second];
+      return earlier.type.shape == later.type.shape &&
+             earlier.memory.dimensions == later.memory.dimensions &&
+             same_dtype(earlier.type.dtype, later.type.dtype);
+    });
+    if (first != each) found.push_back({first->second, each->second});
+  }
+  return found;
+}
+
 maker::maker(py::object fields) : fields_{std::move(fields)} {
   empty_ = field(empty);
   wrap_ = field(wraps);
@@ -63,6 +86,11 @@ maker::maker(py::object fields) : fields_{std::move(fields)} {
 py::handle maker::field(Py_ssize_t position) const {
   PyObject* value = PyTuple_GET_ITEM(fields_.ptr(), position);
   return value != Py_None ? value : nullptr;
+}
+
+bool maker::same_library(const maker& other) const {
+  return fields_ && other.fields_ ? field(title).equal(other.field(title))
+                                  : fields_.is(other.fields_);
 }
 
 python_stream maker::home() const {

@@ -22,6 +22,15 @@ struct source_array {
   [[nodiscard]] sc::view bytes(bool keeps_layout) const;
 };
 
+/// Two sources that are the same view of the same memory, by position.
+struct tie {
+  std::size_t first;
+  std::size_t later;
+};
+
+/// Each source that repeats an earlier one, with the earliest. Null and empty ones are left out.
+[[nodiscard]] std::vector<tie> find_ties(std::span<const source_array* const> sources);
+
 /// A `_interop.Maker`: how one library makes arrays on one side. The default one stands for
 /// DeviceArrays and NumPy arrays.
 class maker {
@@ -30,6 +39,8 @@ class maker {
   explicit maker(py::object fields);
 
   [[nodiscard]] bool keeps_layout() const noexcept { return keeps_layout_; }
+
+  [[nodiscard]] bool same_library(const maker& other) const;
 
   /// Whether the library allocates. If not, `wrap` takes an array of ours.
   [[nodiscard]] bool allocates() const noexcept { return static_cast<bool>(empty_); }

@@ -5,6 +5,7 @@ What is particular to one array library is in that library's module. Only `like`
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from streamcopy._interop import arrow, cuda_core, cupy, jax, numba, pandas, polars, torch
@@ -49,6 +50,15 @@ def current_streams(device: int) -> list[tuple[int, object]]:
         if each.module in sys.modules and (stream := each.current_stream(device)):
             found.append(stream)
     return found
+
+
+def stream_scopes(device: int, side: bool) -> list[AbstractContextManager[object]]:
+    """`Library.stream_scope` for each of `current_streams`."""
+    return [
+        each.stream_scope(device, side)
+        for each in _WITH_CURRENT_STREAMS
+        if each.module in sys.modules and each.current_stream(device)
+    ]
 
 
 def owner_of(handle: int, device: int) -> object:

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 
@@ -64,6 +65,14 @@ class Library:
         """Whether it has entries with no value, which NumPy would turn into NaN."""
         return False
 
+    def alias(self, array: Any, copies: bool) -> Any:
+        """An array that other code may take over: with its own memory if `copies`."""
+        return array.copy() if copies and hasattr(array, "copy") else array
+
+    def for_current_stream(self, array: Any) -> Any:
+        """A copy on the current stream, if its memory is reused in another stream's order."""
+        return array
+
     def has_arrays(self, on_host: bool) -> bool:
         """Whether it can make results on that side. It may import the library."""
         return False
@@ -83,6 +92,10 @@ class Library:
 
     def current_stream(self, device: int) -> tuple[int, object] | None:
         return None
+
+    def stream_scope(self, device: int, side: bool) -> AbstractContextManager[object]:
+        """Makes the stream that is current here, or else a side stream, current on any thread."""
+        raise NotImplementedError
 
     def owner_of(self, handle: int, device: int) -> object:
         return None

@@ -4,7 +4,8 @@ import math
 import operator
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from streamcopy._interop.base import Library, Maker, Traits
@@ -30,6 +31,19 @@ def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> obje
     return cupy.ndarray(shape, dtype, memory, [each * dtype.itemsize for each in strides])
 
 
+@functools.cache
+def _side_stream(device: int) -> Any:
+    """There is one, since CuPy keeps the memory of each stream apart."""
+    with sys.modules["cupy"].cuda.Device(device):
+        return sys.modules["cupy"].cuda.Stream(non_blocking=True)
+
+
+@contextmanager
+def _using(device: int, stream: Any) -> Iterator[None]:
+    with sys.modules["cupy"].cuda.Device(device), stream:
+        yield
+
+
 class CuPy(Library):
     module = "cupy"
 
@@ -42,6 +56,9 @@ class CuPy(Library):
         # Its array interface costs a quarter of a small copy.
         attributes = operator.attrgetter("data.ptr", "shape", "dtype", "strides")
         return Traits((attributes, sys.modules["cupy"].cuda.get_current_stream))
+
+    def for_current_stream(self, array: Any) -> Any:
+        return array.copy(order="K")
 
     def has_arrays(self, on_host: bool) -> bool:
         return not on_host and bool(sys.modules.get("cupy") or importlib.import_module("cupy"))
@@ -67,6 +84,10 @@ class CuPy(Library):
         if not stream.ptr:
             return _default_handle(), None
         return stream.ptr, None if type(stream).__name__ == "ExternalStream" else stream
+
+    def stream_scope(self, device: int, side: bool) -> AbstractContextManager[object]:
+        choose = _side_stream if side else sys.modules["cupy"].cuda.get_current_stream
+        return _using(device, choose(device))
 
     def owner_of(self, handle: int, device: int) -> object:
         current = self.current_stream(device)

@@ -1,5 +1,6 @@
 import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from streamcopy._interop.base import Library, Maker, Traits
@@ -14,6 +15,61 @@ def _dtype_of(dtype: Any) -> object:
 def _maker(wrap: Any) -> Maker:
     title = "JAX" if sys.modules["jax"].config.jax_enable_x64 else "JAX without jax_enable_x64"
     return Maker(title, _dtype_of, False, wrap)
+
+
+def _loaded(name: str) -> Any:
+    """None unless JAX has been imported that far."""
+    return getattr(sys.modules.get("jax"), name, None)
+
+
+def pytree_parts(node: object) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """The members of a type that is registered as a pytree, and what makes one from others."""
+    if not (trees := _loaded("tree_util")):
+        return None
+    members, structure = trees.tree_flatten(node, lambda each: each is not node)
+    return None if structure.node_data() is None else (members, structure.unflatten)
+
+
+def is_key(node: object) -> bool:
+    """Whether it is an array of random keys, whose dtype only JAX has."""
+    array = _loaded("Array")
+    dtypes = _loaded("dtypes")
+    return (
+        bool(array) and isinstance(node, array) and dtypes.issubdtype(node.dtype, dtypes.prng_key)
+    )
+
+
+def key_parts(keys: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    jax = sys.modules["jax"]
+    algorithm = jax.random.key_impl(keys)
+
+    def join(members: list[Any]) -> Any:
+        [data] = members
+        return (
+            jax.random.wrap_key_data(data, impl=algorithm) if isinstance(data, jax.Array) else data
+        )
+
+    return [jax.random.key_data(keys)], join
+
+
+def replace_with_copies(arrays: list[Any]) -> bool:
+    """An array cannot be donated while we read it, so we read a copy that JAX makes in its stream's
+    order. Returns False, with nothing replaced, if those would take much of its free memory."""
+    if not (array := _loaded("Array")):
+        return True
+    on_gpus = {
+        i: each
+        for i, each in enumerate(arrays)
+        if isinstance(each, array) and any(place.platform == "gpu" for place in each.devices())
+    }
+    nbytes = sum(each.nbytes for each in on_gpus.values())
+    for device in {place for each in on_gpus.values() for place in each.devices()}:
+        memory = device.memory_stats() or {}
+        if 4 * nbytes > memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0):
+            return False
+    for i, each in _loaded("device_put")(on_gpus, may_alias=False).items():
+        arrays[i] = each
+    return True
 
 
 class Jax(Library):

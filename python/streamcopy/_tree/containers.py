@@ -1,108 +1,154 @@
-"""What each type is in a tree, and how a container is made again with other members."""
+"""How a container is taken apart, and made again with other members.
 
-import array
+A new one is built from the contents and attributes of the old one. None of its class's code runs,
+so nothing can reach the old one, or a file behind it.
+"""
+
 import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
-from functools import lru_cache, partial
-from typing import Any, Literal, TypeAlias
+import gc
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from types import BuiltinFunctionType, SimpleNamespace
+from typing import Any, NamedTuple
 
-import numpy as np
-
-Make: TypeAlias = Callable[[list[Any]], Any]
-Opened: TypeAlias = tuple[list[Any], Make, list[Any] | None]
-"""A container's members, what makes it from others, and their keys unless they are positions."""
-Role: TypeAlias = Literal["array", "numpy", "other", "unknown"] | Callable[[Any], Opened]
-
-PLAIN = (dict, list, tuple)
+_COLLECTIONS = (list, tuple, deque, set, frozenset)
+_FLAGS_IN_C = 3 << 7  # Py_TPFLAGS_DISALLOW_INSTANTIATION and Py_TPFLAGS_IMMUTABLETYPE
+_KNOWN_BASES = frozenset({object, SimpleNamespace, dict, OrderedDict, defaultdict, *_COLLECTIONS})
 
 
-class Field(str):
-    """A key that is an attribute's name."""
+class Step(str):
+    """A part of a path that is shown as it is, such as `.weight`."""
+
+
+class Opened(NamedTuple):
+    members: list[Any]
+    make: Callable[[list[Any]], Any]
+    """Makes the result from other members. It is called once."""
+    key_of: Callable[[int], object] | None = None
+    """A member's key, unless that is its position."""
+    result: Any = None
+    """The object that `make` will fill, if it exists already. Its members may refer to it."""
+
+
+def as_it_is(value: object) -> Opened:
+    return Opened([], lambda _: value)
+
+
+def attributes_of(node: object) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those in its `__dict__`, and those in slots."""
+    state: Any = object.__getstate__(node)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
+    return dict(in_dict or {}), in_slots
 
 
 @lru_cache(256)
-def role_of(kind: type) -> Role:
-    """For a container, the function that opens it. Of an unknown type, only an instance tells."""
-    if issubclass(kind, str | bytes | bytearray | int | float | complex | np.generic | type):
-        return "other"
-    if issubclass(kind, np.ndarray):
-        return "numpy"
-    if issubclass(kind, Mapping):
-        return _open_mapping
-    if issubclass(kind, list | tuple):
-        return _open_sequence
-    protocols = ("__dlpack__", "__cuda_array_interface__", "__array__")
-    if issubclass(kind, array.array | memoryview) or any(hasattr(kind, each) for each in protocols):
-        return "array"
-    return _open_dataclass if dataclasses.is_dataclass(kind) else "unknown"
+def _base_in_c(kind: type) -> Any:
+    in_c = kind.__flags__ & _FLAGS_IN_C or isinstance(
+        vars(kind).get("__new__"), BuiltinFunctionType
+    )
+    return kind if in_c else _base_in_c(kind.__base__)
 
 
-def _open_sequence(node: Any) -> Opened:
-    kind = type(node)
-    if kind is not list and isinstance(node, list):
-        return list(node), partial(_refill_list, copy.copy(node)), None
-    if hasattr(kind, "_fields"):
-        return list(node), kind._make, [Field(each) for each in kind._fields]
-    return list(node), kind, None
+def can_rebuild(kind: type) -> bool:
+    """False if it has state that Python cannot see."""
+    return _base_in_c(kind) in _KNOWN_BASES
 
 
-def _refill_list(clone: list[Any], members: list[Any]) -> list[Any]:
-    clone[:] = members
-    return clone
+def open_instance(node: Any) -> Opened:
+    """For an object whose type `can_rebuild`."""
+    kind: Any = type(node)
+    base = _base_in_c(kind)
+    keys: list[Any] = []
+    members: list[Any] = []
+    if isinstance(node, dict):
+        keys, members = list(base.keys(node)), list(base.values(node))
+    elif base in _COLLECTIONS:
+        members = list(base.__iter__(node))
+        keys = [Step(f".{each}") for each in getattr(kind, "_fields", ())]
+    count = len(members)
+    is_own_dict = isinstance(node, dict) and getattr(node, "__dict__", None) is node
+    in_dict, in_slots = attributes_of(node)
+    if is_own_dict:
+        in_dict = {}
+    names, dict_count = [*in_dict, *in_slots], len(in_dict)
+    members += [*in_dict.values(), *in_slots.values()]
+
+    empty: Any = None if base in (tuple, frozenset) else base.__new__(kind)
+    if isinstance(node, defaultdict):
+        defaultdict.__init__(empty, node.default_factory)
+    elif isinstance(node, deque):
+        deque.__init__(empty, (), node.maxlen)
+
+    def make(members: list[Any]) -> Any:
+        items, made = members[:count], empty
+        if made is None:
+            made = base.__new__(kind, items)
+        elif isinstance(made, dict):
+            for key, item in zip(keys, items, strict=True):
+                base.__setitem__(made, key, item)
+        elif items:
+            (set.update if base is set else base.extend)(made, items)
+        attributes = list(zip(names, members[count:], strict=True))
+        if dict_count:
+            vars(made).update(attributes[:dict_count])
+        for name, value in attributes[dict_count:]:
+            object.__setattr__(made, name, value)
+        if is_own_dict:
+            object.__setattr__(made, "__dict__", made)
+        return made
+
+    def key_of(position: int) -> object:
+        if position >= count:
+            return Step(f".{names[position - count]}")
+        return keys[position] if position < len(keys) else position
+
+    return Opened(members, make, key_of, empty)
 
 
-def _open_mapping(node: Any) -> Opened:
-    keys = list(node)
-    if type(node) is dict:
-        return list(node.values()), lambda members: dict(zip(keys, members, strict=True)), keys
-    return (
-        [node[key] for key in keys],
-        partial(_remake_mapping, type(node), _clone(node), keys),
-        keys,
+def open_items(items: dict[Any, Any], kind: Callable[[dict[Any, Any]], Any] = dict) -> Opened:
+    keys = list(items)
+    return Opened(
+        list(items.values()),
+        lambda members: kind(dict(zip(keys, members, strict=True))),
+        keys.__getitem__,
     )
 
 
-def _clone(node: Any) -> Any:
-    """A copy with its attributes, whose items can be set without changing it. Or else None."""
-    state = getattr(node, "__dict__", None)
-    if not isinstance(node, MutableMapping) or not (state or isinstance(node, dict)):
-        return None
-    try:
-        clone: Any = copy.copy(node)
-    except TypeError:
-        return None
-    if state is node:
-        clone.__dict__ = clone
-    elif not isinstance(node, dict):  # Its items are in one of its attributes.
-        for name, value in list(vars(clone).items()):
-            if isinstance(value, MutableMapping | list):
-                vars(clone)[name] = copy.copy(value)
-    return clone
+def open_mapping(node: Mapping[Any, Any], holds_arrays: Callable[[object], bool]) -> Opened:
+    """For one that is no `dict`. It becomes a `dict` unless its items are in its attributes."""
+    kind: Any = type(node)
+    items = {key: node[key] for key in node}
+    if hasattr(kind, "close") or hasattr(kind, "__del__"):
+        return open_items(items)
+    if not can_rebuild(kind):
+        try:
+            kind({})
+        except TypeError:
+            return open_items(items)
+        return open_items(items, kind)
+    attributes = [each for part in attributes_of(node) for each in part.values()]
+    stores = [each for each in attributes if isinstance(each, (dict, *_COLLECTIONS))]
+    if (items or stores) and _ids_within(attributes).issuperset(map(id, items.values())):
+        return open_instance(node)
+    # A config object, as a rule. It wraps each value in a node, and knows how to copy those.
+    wraps_values = any(isinstance(each, dict) and each.keys() == items.keys() for each in stores)
+    if wraps_values and not holds_arrays(items):
+        return as_it_is(copy.deepcopy(node))
+    return open_items(items)
 
 
-def _remake_mapping(kind: Any, clone: Any, keys: list[Any], members: list[Any]) -> Any:
-    items = dict(zip(keys, members, strict=True))
-    if clone is None:
-        return kind(items)
-    try:
-        for key, member in items.items():
-            clone[key] = member
-    except TypeError:  # A frozen subclass of dict.
-        return kind(items)
-    return clone
-
-
-def _open_dataclass(node: Any) -> Opened:
-    names = [Field(each.name) for each in dataclasses.fields(node) if hasattr(node, each.name)]
-    members = [getattr(node, each) for each in names]
-    # Not by its constructor, whose `__post_init__` has had its turn.
-    make = partial(_set_fields, copy.copy(node), names)
-    make([None] * len(names))  # So that the copy keeps no source alive.
-    return members, make, names
-
-
-def _set_fields(clone: Any, names: list[Field], members: list[Any]) -> Any:
-    for name, member in zip(names, members, strict=True):
-        object.__setattr__(clone, str(name), member)
-    return clone
+def _ids_within(things: Iterable[object]) -> set[int]:
+    found: set[int] = set()
+    pending = list(things)
+    while pending:
+        if id(each := pending.pop()) in found:
+            continue
+        found.add(id(each))
+        if isinstance(each, dict):
+            pending += dict.values(each)
+        elif isinstance(each, _COLLECTIONS):
+            pending += each
+        elif isinstance(each, Mapping):
+            pending += gc.get_referents(each)
+    return found

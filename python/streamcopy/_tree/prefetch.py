@@ -1,177 +1,69 @@
-"""`prefetch`.
-
-A thread uploads each batch into one allocation of ours. The consumer's thread then copies it, on
-the device, into arrays of its own library. So the thread never touches the consumer's allocator or
-its stream, which may be capturing, and the results need no `record_stream`.
-"""
+"""`prefetch`, and the `Prefetcher` that stands in for its loader."""
 
 from __future__ import annotations
 
+import copy
 import operator
-import os
-import re
-import threading
-import time
-import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from queue import Empty, SimpleQueue
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, Self
 
-from streamcopy import _core
 from streamcopy._interop.like import Choice
-from streamcopy._tree.trees import Skeleton
+from streamcopy._tree import loaders
+from streamcopy._tree.epochs import Epochs, Options
+from streamcopy._tree.trees import to_device_number
 
-_PATIENCE_S = 2.0
-_LULL_SHARE = 0.4
-_SUPERSEDED = "a newer epoch has taken over this loader's only iterator; use that one"
-
-_Message = tuple[Skeleton, _core.StagedBatch] | BaseException
-
-
-class _Feeder(threading.Thread):
-    """One pass over the batches. It knows nothing of its consumer, which can so be dropped."""
-
-    def __init__(self, batches: Iterable[Any], depth: int, stream: _core.Stream) -> None:
-        super().__init__(name="streamcopy-prefetch", daemon=True)
-        self.batches = batches
-        self.ready: SimpleQueue[_Message] = SimpleQueue()
-        self.room: SimpleQueue[None] = SimpleQueue()
-        self.stopping = False
-        self.superseded = False
-        self._depth, self._stream, self._process = depth, stream, os.getpid()
-        self._load_s, self._last_taken = 0.0, time.monotonic()
-        # On the program's thread: a DataLoader forks, seeds and sets a signal handler here.
-        self._source: Iterator[Any] = iter(batches)
-
-    def run(self) -> None:
-        try:
-            _core.run_on_device(self._stream.device, self._feed)
-        except BaseException as error:
-            self.ready.put(error)
-        finally:
-            del self._source, self.batches  # Which ends a DataLoader's workers.
-            if self.stopping:
-                self._discard()
-
-    def _feed(self) -> None:
-        while not self.stopping:
-            if not self._depth:
-                self._wait_for_room()
-                continue
-            began = time.monotonic()
-            self._depth -= 1
-            self._send_next()
-            self._load_s = time.monotonic() - began
-
-    def _wait_for_room(self) -> None:
-        """A step begins with Python, as in a forward pass, and goes on without the GIL. So a
-        quick loader that is ahead leaves the GIL to the start of the step."""
-        self.room.get()
-        self._depth += 1
-        now = time.monotonic()
-        lull_s, self._last_taken = _LULL_SHARE * (now - self._last_taken), now
-        if self._load_s < lull_s and not (self.stopping or self.ready.empty()):
-            with suppress(Empty):
-                self.room.put(self.room.get(timeout=lull_s))
-
-    def _send_next(self) -> None:
-        skeleton = Skeleton("batch")
-        arrays = skeleton.take_apart(next(self._source))
-        staged_batch, reading = skeleton.naming_leaves(_core.send, arrays, self._stream)
-        if not self.stopping:
-            self.ready.put((skeleton, staged_batch))
-        reading.wait()  # The loader may reuse a pinned buffer, or one on the device.
-
-    def stop(self) -> None:
-        """A loader that is slow to give its batch is left to this thread, which then ends."""
-        if self._process != os.getpid():
-            return
-        self.stopping = True
-        self.room.put(None)
-        if self is not threading.current_thread():
-            self.join(_PATIENCE_S)
-        self._discard()
-
-    def _discard(self) -> None:
-        with suppress(Empty):
-            while True:
-                self.ready.get_nowait()
-        # For a consumer that did not stop it itself.
-        self.ready.put(RuntimeError(_SUPERSEDED) if self.superseded else StopIteration())
-
-
-def _make_way(batches: object) -> None:
-    """Two threads may not be in one iterator, and some loaders have only one."""
-    single = hasattr(batches, "__next__") or getattr(batches, "persistent_workers", False)
-    for thread in threading.enumerate():
-        if not isinstance(thread, _Feeder) or getattr(thread, "batches", None) is not batches:
-            continue
-        if single and not thread.stopping:
-            thread.superseded = True
-            thread.stop()
-        if thread.stopping:
-            thread.join()
-
-
-class _Epoch:
-    def __init__(self, feeder: _Feeder, like: object, spare_stream: _core.Stream) -> None:
-        self._feeder, self._like, self._spare_stream = feeder, like, spare_stream
-        feeder.start()
-        self._stop = weakref.finalize(self, feeder.stop)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        if not self._stop.alive:
-            raise StopIteration
-        try:
-            message = self._feeder.ready.get()
-            if isinstance(message, BaseException):
-                raise message
-            skeleton, staged_batch = message
-            batch = skeleton.fill(
-                skeleton.naming_leaves(_core.deliver, staged_batch, self._like, self._spare_stream)
-            )
-        except BaseException:
-            message = StopIteration()  # Or the error and this frame would hold each other.
-            self.close()
-            raise
-        self._feeder.room.put(None)
-        return batch
-
-    def close(self) -> None:
-        self._stop()
+_NOT_THE_LOADERS = {"_epochs", "close", "__enter__", "__exit__", "__iter__"}
+_NOT_THE_LOADERS |= {"__class__", "__copy__", "__reduce__", "__reduce_ex__"}
 
 
 class Prefetcher:
-    """What `prefetch` returns. Each `iter` starts an epoch."""
+    """What `prefetch` returns. Each `iter` starts an epoch. Its attributes are its loader's."""
+
+    _epochs: Epochs
 
     def __init__(
-        self, batches: Iterable[Any], depth: int, like: object, device: int | None
+        self,
+        batches: Iterable[Any],
+        depth: int | None,
+        like: object,
+        device: int | None,
+        transform: Callable[[Any], Any] | None = None,
     ) -> None:
-        self._batches, self._depth, self._like, self._device = batches, depth, like, device
-        self._epochs: weakref.WeakSet[_Epoch] = weakref.WeakSet()
-        self._streams: list[_core.Stream] = []
+        object.__setattr__(
+            self, "_epochs", Epochs(batches, Options(depth, like, device, transform))
+        )
+        # Frameworks find these with a `Protocol`, which does not ask `__getattr__`.
+        for name in ("state_dict", "load_state_dict"):
+            if callable(method := getattr(batches, name, None)):
+                object.__setattr__(self, name, method)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_epochs" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._epochs.batches, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if hasattr(self._epochs.batches, name):
+            setattr(self._epochs.batches, name, value)
+        else:
+            object.__setattr__(self, name, value)
 
     def __len__(self) -> int:
-        return len(self._batches)  # type: ignore[arg-type]
+        return len(self._epochs.batches)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._epochs.batches)
 
     def __iter__(self) -> Iterator[Any]:
-        _make_way(self._batches)
-        device = _core.current_device() if self._device is None else self._device
-        if not self._streams or self._streams[0].device != device:
-            self._streams = [_core.Stream(device), _core.Stream(device)]
-        uploads, spare = self._streams
-        epoch = _Epoch(_Feeder(self._batches, self._depth, uploads), self._like, spare)
-        self._epochs.add(epoch)
-        return epoch
+        return self._epochs.start()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(prefetch, **self._epochs.options._asdict()), (self._epochs.batches,)
 
     def close(self) -> None:
         """End its epochs, and let go of the batches that were taken ahead."""
-        for epoch in list(self._epochs):
-            epoch.close()
+        self._epochs.close()
 
     def __enter__(self) -> Self:
         return self
@@ -180,29 +72,69 @@ class Prefetcher:
         self.close()
 
 
-def _to_device_number(device: object) -> int | None:
-    if device is None:
-        return None
-    named = re.fullmatch(r"cuda(?::(\d+))?|(\d+)", str(device))
-    if not named:
-        raise ValueError(f"device is {device!r}; pass a number, 'cuda:N' or such a torch.device")
-    number = named[1] or named[2]
-    return int(number) if number else None
+class _LoaderPrefetcher(Prefetcher):
+    """Mixed into a `DataLoader`'s class, whose methods must run on the real loader."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _NOT_THE_LOADERS:
+            return object.__getattribute__(self, name)
+        if name == "collate_fn" and self._epochs.options.transform:
+            return loaders.refuse_to_collate
+        return getattr(self._epochs.batches, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._epochs.batches, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._epochs.batches, name)
+
+    def __copy__(self) -> Prefetcher:
+        return prefetch(copy.copy(self._epochs.batches), **self._epochs.options._asdict())
+
+    def __del__(self) -> None:
+        """The loader's own would end its workers."""
+
+
+def _stand_in_for(loader: Any, options: Options) -> Prefetcher:
+    """One of the loader's class. Calling that class, as Lightning does, gives a Prefetcher too."""
+    kind = type(loader)
+
+    def rebuild(_: type, /, *arguments: object, **keywords: object) -> Prefetcher:
+        return prefetch(kind(*arguments, **keywords), **options._asdict())
+
+    bases = (kind,) if isinstance(loader, _LoaderPrefetcher) else (_LoaderPrefetcher, kind)
+    made: Prefetcher = object.__new__(type(kind.__name__, bases, {"__new__": rebuild}))
+    Prefetcher.__init__(made, loader, *options)
+    return made
 
 
 def prefetch(
-    batches: Iterable[Any], *, depth: int = 2, like: object = "source", device: object = None
+    batches: Iterable[Any],
+    *,
+    depth: int | None = None,
+    like: object = "source",
+    device: object = None,
+    transform: Callable[[Any], Any] | None = None,
 ) -> Prefetcher:
-    """Iterate over batches on the GPU, while a thread takes and uploads the next `depth`.
+    """Iterate over batches on the GPU. Their uploads overlap the work that is queued there.
 
     Each batch is a tree, as for `to_device_tree`, and is ready for use on its library's current
-    stream. The loader may reuse its buffers. `device` defaults to the current one at each epoch.
+    stream. The loader may reuse its buffers. A thread takes `depth` batches ahead; with 0, each is
+    taken when it is asked for. The default is 2 where the program cannot tell, and otherwise 0.
+    `device` defaults to the current one at each epoch. `transform` is called with each uploaded
+    batch, on a side stream, and the loop gets what it returns.
     """
     if not (hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")):
         raise TypeError(f"batches is a {type(batches).__name__}; pass an iterable")
-    if isinstance(depth, bool) or not hasattr(depth, "__index__"):
-        raise TypeError(f"depth is {depth!r}; pass an integer")
-    if depth < 1:
-        raise ValueError(f"depth is {depth}; at least one batch must be taken ahead")
+    if depth is not None:
+        if isinstance(depth, bool) or not hasattr(depth, "__index__"):
+            raise TypeError(f"depth is {depth!r}; pass an integer, or None")
+        if (depth := operator.index(depth)) < 0:
+            raise ValueError(f"depth is {depth}; pass zero or more batches, or None")
+    if transform is not None and not callable(transform):
+        raise TypeError(f"transform is a {type(transform).__name__}; pass a function, or None")
     Choice(like, on_host=False)
-    return Prefetcher(batches, operator.index(depth), like, _to_device_number(device))
+    options = Options(depth, like, to_device_number(device), transform)
+    if loaders.is_data_loader(batches):
+        return _stand_in_for(batches, options)
+    return Prefetcher(batches, *options)

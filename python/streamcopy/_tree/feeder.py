@@ -1,0 +1,156 @@
+"""The thread that takes batches ahead of a loop."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from streamcopy import _core
+from streamcopy._interop import stream_scopes, torch
+from streamcopy._tree.skeleton import Skeleton
+
+PATIENCE_S = 2.0
+
+Upload = tuple[Skeleton, _core.StagedBatch]
+Taken = Upload | BaseException
+
+
+def upload(batch: object, stream: _core.Stream, on_loops_thread: bool) -> Upload:
+    """On return, the loader may reuse the batch's buffers."""
+    skeleton = Skeleton("batch", lambda: stream.device, True)
+    arrays = skeleton.take_apart(batch)
+    staged_batch, reading = skeleton.naming_leaves(_core.send, arrays, stream, on_loops_thread)
+    reading.wait()
+    return skeleton, staged_batch
+
+
+class Feeder(threading.Thread):
+    """One pass over the batches. It knows nothing of the loop, whose epoch can so be dropped."""
+
+    def __init__(
+        self,
+        batches: Iterable[Any],
+        source: Iterator[Any],
+        depth: int,
+        stream: _core.Stream,
+        unseen: deque[Taken] | None,
+    ) -> None:
+        """It starts with the batches in `unseen`, and leaves there those that the loop does not
+        take. Without it, they are dropped."""
+        super().__init__(name="streamcopy-prefetch", daemon=True)
+        self.batches, self._source, self._stream, self._unseen = batches, source, stream, unseen
+        self.stopping = self.superseded = False
+        self._ready: SimpleQueue[Taken | None] = SimpleQueue()  # None is the end.
+        self._room: SimpleQueue[None] = SimpleQueue()
+        self._free_places, self._process = depth - len(unseen or ()), os.getpid()
+        # A loader's work on the GPU then goes where it would on the loop's thread.
+        self._scopes: list[AbstractContextManager[object]] = stream_scopes(stream.device, False)
+        while unseen:
+            self._ready.put(unseen.popleft())
+
+    def run(self) -> None:
+        self._clock = time.pthread_getcpuclockid(threading.get_ident())
+        try:
+            _core.run_on_device(self._stream.device, self._feed)
+        except BaseException as error:
+            self._ready.put(error)
+        finally:
+            self._ready.put(None)
+            del self._source, self.batches  # Which ends a DataLoader's workers.
+            if self.stopping:
+                self._empty()
+
+    def _feed(self) -> None:
+        with ExitStack() as stack:
+            for each in self._scopes:
+                stack.enter_context(each)
+            while not self.stopping:
+                if self._free_places <= 0:
+                    self._room.get()
+                    self._free_places += 1
+                    continue
+                self._free_places -= 1
+                try:
+                    self._ready.put(upload(next(self._source), self._stream, False))
+                except StopIteration:
+                    return
+                except Exception as error:  # A loop may skip a bad batch, and go on.
+                    self._ready.put(error)
+
+    def take(self) -> Taken | None:
+        """The next batch, or None from the end on."""
+        taken = None if self.stopping else self._ready.get()
+        (self._ready if taken is None else self._room).put(None)
+        return taken
+
+    def stop(self, at_exit: bool = False) -> None:
+        """A loader that is slow to give its batch is left to this thread, which then ends."""
+        if self._process != os.getpid():
+            return
+        self.stopping = True
+        self._room.put(None)
+        if self.is_alive() and self is not threading.current_thread():
+            self.join(PATIENCE_S)
+            while not at_exit and self._is_in_persistent_loader():  # Its next epoch would clash.
+                self.join(0.05)
+        if self._unseen is None or not self.is_alive():
+            self._empty()
+        self._ready.put(None)
+
+    def _is_in_persistent_loader(self) -> bool:
+        frame = sys._current_frames().get(self.ident or 0) if self.is_alive() else None
+        frames = traceback.walk_stack(frame) if frame else ()
+        return any(torch.is_in_persistent_loader(each) for each, _ in frames)
+
+    def cpu_time(self) -> float:
+        return time.clock_gettime(self._clock)
+
+    def _empty(self) -> None:
+        with suppress(Empty):
+            while True:
+                taken = self._ready.get_nowait()
+                if taken is not None and self._unseen is not None:
+                    self._unseen.append(taken)
+        self._ready.put(None)
+
+
+def _feeders() -> list[Feeder]:
+    return [each for each in threading.enumerate() if isinstance(each, Feeder)]
+
+
+def make_way(batches: object) -> None:
+    """Two threads may not be in one iterator, and some loaders have only one."""
+    single = hasattr(batches, "__next__") or getattr(batches, "persistent_workers", False)
+    for feeder in _feeders():
+        if getattr(feeder, "batches", None) is not batches:
+            continue
+        if single and not feeder.stopping:
+            feeder.superseded = True
+            feeder.stop()
+        if feeder.stopping:
+            feeder.join()
+
+
+@atexit.register
+def _end_feeders() -> None:
+    """A thread that returns from C++ code while Python shuts down aborts the process. So a slow
+    loader is interrupted, and then waited for unless it is blocked."""
+    for feeder in _feeders():
+        feeder.stop(at_exit=True)
+        if feeder.is_alive():
+            ident = ctypes.c_ulong(feeder.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
+        with suppress(OSError):  # It has just ended.
+            before = None
+            while feeder.is_alive() and before != (before := feeder.cpu_time()):
+                feeder.join(0.25)
