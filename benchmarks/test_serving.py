@@ -62,6 +62,6 @@ def test_eight_processes(note, compare):
         ours, driver = cores(OURS), cores("driver")
         compare(lambda: {"driver": cores("driver") / cores(OURS)})
     note(
-        f"8 processes that each upload 1 MiB a millisecond use {ours:.2f} cores, and with the "
-        f"driver {driver:.2f}: {'met' if ours <= 2 * driver else 'MISSED'}."
+        f"8 processes that each upload 1.5 MB a millisecond use {ours:.2f} cores, and with the "
+        f"driver {driver:.2f}: {'met' if ours <= 1.2 * driver else 'MISSED'}."
     )

@@ -39,7 +39,9 @@ def feeds(torch, samples, depth, **options):
             yield ready
 
     ways = {"pin_memory=True": partial(map, upload, pinned), "and a side stream": one_ahead}
-    return {OURS: partial(iter, sc.prefetch(plain, depth=depth)), **ways}, plain
+    # With no thread of ours, it is PyTorch's pinning thread that receives the workers' batches.
+    ours = sc.prefetch(plain if depth else pinned, depth=depth)
+    return {OURS: partial(iter, ours), **ways}, plain
 
 
 @contextmanager

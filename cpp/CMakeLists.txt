@@ -34,7 +34,8 @@ target_include_directories(streamcopy PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_S
                            $<INSTALL_INTERFACE:include>)
 
 file(GLOB sim_sources CONFIGURE_DEPENDS sim/*.cpp)
-add_library(streamcopy_sim MODULE ${sim_sources} src/support/waiting.cpp)
+add_library(streamcopy_sim MODULE ${sim_sources}
+  src/support/cpus.cpp src/support/limits.cpp src/support/waiting.cpp)
 unite_by_folder(streamcopy_sim ${sim_sources})
 target_link_libraries(streamcopy_sim PRIVATE streamcopy_internals)
 # An old system's libgcc_s lacks the conversions of 16-bit floats.

@@ -1,7 +1,9 @@
 """Promises 3 to 5: when a source is read, and when a call waits."""
 
+import os
 import re
 import threading
+from ctypes.util import find_library
 from pathlib import Path
 
 import numpy as np
@@ -162,6 +164,72 @@ def test_workers_are_sized_from_the_cpus_that_the_process_may_use():
         print(sc.settings()["staging_threads"].value)
     """
     assert run_script(code) == "1"
+
+
+WORKERS = """
+from pathlib import Path
+def workers():
+    names = Path("/proc/self/task").glob("*/comm")
+    return [int(each.parent.name) for each in names if each.read_text() == "sc-stage\\n"]
+def upload_from_sleep():
+    for _ in range(3):
+        sc.to_host(sc.to_device(bytes(32 * MIB)))
+        time.sleep(0.05)
+"""
+needs_two_cpus = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+
+
+@needs_two_cpus
+@pytest.mark.skipif(not find_library("gomp"), reason="needs libgomp")
+def test_the_cpus_are_the_processs_although_openmp_has_bound_this_thread():
+    code = """
+import ctypes
+given = os.sched_getaffinity(0)
+ctypes.CDLL("libgomp.so.1")
+[bound] = os.sched_getaffinity(0)
+upload_from_sleep()
+sets = [os.sched_getaffinity(each) for each in workers()]
+print(len(sets) > 0, any(bound in each for each in sets), set().union(*sets) < given, end=" ")
+print(sum(map(len, sets)) == len(set().union(*sets)))
+"""
+    printed = run_script(WORKERS + code, OMP_PROC_BIND="true", OMP_PLACES=None)
+    assert printed == "True False True True"
+
+
+def test_no_openmp_runtime_is_loaded():
+    code = """
+upload_from_sleep()
+print([each for each in open("/proc/self/maps") if "omp" in Path(each.split()[-1]).name[:8]])
+"""
+    assert run_script(WORKERS + code, OMP_PROC_BIND="true") == "[]"
+
+
+@needs_two_cpus
+def test_the_workers_keep_off_the_callers_cpu_as_it_moves():
+    code = """
+upload_from_sleep()
+for cpu in sorted(os.sched_getaffinity(0))[:3]:
+    os.sched_setaffinity(0, {cpu})
+    upload_from_sleep()
+    assert not any(cpu in os.sched_getaffinity(each) for each in workers())
+print(len(workers()))
+"""
+    assert run_script(WORKERS + code, STREAMCOPY_STAGING_THREADS=2) == "1"
+
+
+def test_a_worker_asks_for_short_time_slices_and_keeps_its_priority():
+    code = """
+os.nice(3)
+upload_from_sleep()
+[worker] = workers()
+lines = Path(f"/proc/self/task/{worker}/sched").read_text().splitlines()
+print(*[each.split()[-1] for each in lines if "se.slice" in each], end=" ")
+print(os.getpriority(os.PRIO_PROCESS, worker) == os.nice(0))
+"""
+    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    if release < (6, 12) or not Path("/proc/self/sched").exists():
+        pytest.skip("this kernel has no time slices to choose, or does not show them")
+    assert run_script(WORKERS + code, STREAMCOPY_STAGING_THREADS=2) == "1000000 True"
 
 
 def test_trim_returns_unused_memory_only():

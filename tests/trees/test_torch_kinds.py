@@ -183,9 +183,7 @@ def describe(tree, places):
     if isinstance(tree, torch.Tensor):
         places.add(tree.device.type)
         attributes = {} if tree.is_nested else vars(tree)
-        plain = (
-            tree.values() if tree.is_nested else tree.dequantize() if tree.is_quantized else tree
-        )
+        plain = tree.values() if tree.is_nested else tree.int_repr() if tree.is_quantized else tree
         return (
             type(tree),
             tree.layout,

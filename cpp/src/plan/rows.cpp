@@ -21,6 +21,13 @@ bool is_one_range(const row_selection& side, std::ptrdiff_t pitch, std::size_t r
   return side.numbers.empty() && std::cmp_equal(pitch, row_bytes);
 }
 
+/// If not, they may cross the link as one range.
+bool has_gaps(const row_selection& side) {
+  if (side.numbers.empty()) return false;
+  const auto [least, most] = std::ranges::minmax(side.numbers);
+  return most - least >= side.count + (side.count / 16);
+}
+
 /// How to stage rows with host indices, if they had better be copied as rows than as a piece each.
 std::optional<staging> staging_as_rows(const row_geometry& rows, const row_selection& dst,
                                        const row_selection& src, const call_facts& facts) {
@@ -49,7 +56,16 @@ std::optional<staging> staging_as_rows(const row_geometry& rows, const row_selec
   const bool down = pageable(to) && here(from);
   const bool staged =
       (up || down) && rows.row_bytes <= widest_staged_bytes && !facts.stream.capturing;
-  if (!staged && !(here(to) && here(from))) return {};
+  if (!staged && !(here(to) && here(from))) {
+    // A piece for each narrow row takes longer to plan than to copy.
+    const bool pinned_up = from.kind == memory_kind::pinned && here(to);
+    const bool pinned_down = to.kind == memory_kind::pinned && here(from);
+    const bool served = (pinned_up || pinned_down) && rows.row_bytes <= widest_staged_bytes &&
+                        has_gaps(pinned_up ? src : dst) &&
+                        choose_piece_route(shape, facts).api == api::kernel &&
+                        kernel_takes(rows, dst, src, facts);
+    return served ? std::optional{staging::none} : std::nullopt;
+  }
   shape.reachable = true;
   const bool one_range = up ? is_one_range(dst, group.rows.dst_stride, rows.row_bytes)
                             : is_one_range(src, group.rows.src_stride, rows.row_bytes);

@@ -105,7 +105,7 @@ task_group start_host_copy(const host_work& work, side staged, std::byte* block,
 
 void copy_on_host(const host_work& work, std::size_t nbytes) {
   constexpr std::size_t bytes_a_look = 16 * mib;
-  const helpers crew{nbytes};
+  helpers crew{nbytes};
   interrupt_poll interrupt;
   const auto copy = [&](auto part) {
     crew.rouse();

@@ -66,7 +66,7 @@ std::size_t count_with_tasks_left(const stages& all) noexcept {
 
 void run_upload(stream_call& call, std::span<const staged_chunk> chunks, std::size_t nbytes,
                 const queue_chunk& queue) {
-  const helpers crew{nbytes};
+  helpers crew{nbytes};
   interrupt_poll interrupt;
   stages filling;
   backlog link;

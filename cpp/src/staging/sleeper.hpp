@@ -1,10 +1,10 @@
 #pragma once
 
 #include "support/basics.hpp"
+#include "support/cpus.hpp"
 #include "support/waiting.hpp"
 
 #include <linux/futex.h>
-#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -24,12 +24,16 @@ inline void wake_sleepers_on(std::atomic<unsigned>& word) noexcept {
 
 /// A worker thread, as seen by those who wake it.
 ///
-/// When no core is idle, as after PyTorch has used its threads, Linux puts a woken thread on the
-/// waker's own core, where the two only take turns. So the waker first bars it from that core.
+/// When no core is idle, as after PyTorch has used its threads, Linux puts woken threads on the
+/// waker's own core, where they only take turns. So the waker says where each is to run.
 class alignas(64) sleeper : immovable {
  public:
   /// The worker's first call.
-  void enrol() noexcept { thread_ = thread_number(); }
+  void enrol() noexcept {
+    ask_for_short_slices();
+    sched_getaffinity(0, sizeof placed_, &placed_);
+    thread_ = thread_number();
+  }
 
   /// For the worker. It returns at once if `has_work`, which is asked once a waker would see it.
   template <class HasWork>
@@ -39,32 +43,30 @@ class alignas(64) sleeper : immovable {
     while (asleep_ != 0) sleep_on(asleep_, 1);
   }
 
-  void wake() noexcept {
-    if (asleep_ == 0) return;
-    bar_from(sched_getcpu());
+  /// False if it was awake.
+  bool wake(const cpu_set_t& where) noexcept {
+    if (asleep_ == 0) return false;
+    place(where);
     if (asleep_.exchange(0) != 0) wake_sleepers_on(asleep_);
+    return true;
   }
 
-  /// Lets it use the caller's core again.
-  void unbar() noexcept { bar_from(-1); }
-
  private:
-  void bar_from(int cpu) noexcept {
-    if (thread_ == 0 || changing_.exchange(true)) return;
-    cpu_set_t allowed;
-    if (cpu != barred_ && sched_getaffinity(thread_, sizeof allowed, &allowed) == 0) {
-      if (barred_ >= 0) CPU_SET(barred_, &allowed);
-      const bool bars = cpu >= 0 && CPU_ISSET(cpu, &allowed) && CPU_COUNT(&allowed) > 1;
-      if (bars) CPU_CLR(cpu, &allowed);
-      if (sched_setaffinity(thread_, sizeof allowed, &allowed) == 0) barred_ = bars ? cpu : -1;
+  /// An affinity that someone else has set, as with `taskset -a`, stays.
+  void place(const cpu_set_t& where) noexcept {
+    if (placing_.exchange(true)) return;
+    cpu_set_t now;
+    if (!CPU_EQUAL(&where, &placed_) && sched_getaffinity(thread_, sizeof now, &now) == 0 &&
+        CPU_EQUAL(&now, &placed_) && sched_setaffinity(thread_, sizeof where, &where) == 0) {
+      placed_ = where;
     }
-    changing_ = false;
+    placing_ = false;
   }
 
   std::atomic<unsigned> asleep_{};
-  std::atomic<pid_t> thread_{};
-  std::atomic<bool> changing_{};
-  int barred_{-1};
+  std::atomic<bool> placing_{};
+  pid_t thread_{};
+  cpu_set_t placed_{};
 };
 
 }  // namespace streamcopy::detail

@@ -7,8 +7,10 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <system_error>
+#include <vector>
 
 namespace streamcopy::detail {
 
@@ -36,7 +38,8 @@ namespace {
 
 // Longer than the gap between a large call's chunks, and about what waking takes.
 constexpr clock::duration long_spin = 100us;
-constexpr clock::duration short_spin = 20us;
+// Longer than the gap between a loop's calls.
+constexpr clock::duration short_spin = 30us;
 
 template <class Done>
 bool spin_for(clock::duration limit, Done done) {
@@ -108,17 +111,72 @@ class task_board {
   alignas(64) std::atomic<std::size_t> changes_{0};
 };
 
+/// The process's CPUs, dealt out into a set for each thread that stages.
+class cpu_shares {
+ public:
+  explicit cpu_shares(std::size_t threads) {
+    const cpu_set_t all = process_cpus();
+    sets_.resize(std::clamp<std::size_t>(CPU_COUNT(&all), 1, threads));
+    for (std::size_t cpu = 0, dealt = 0; cpu < CPU_SETSIZE; ++cpu) {
+      if (!CPU_ISSET(cpu, &all)) continue;
+      set_of_[cpu] = static_cast<std::uint8_t>(dealt++ % sets_.size());
+      CPU_SET(cpu, &sets_[set_of_[cpu]]);
+    }
+  }
+
+  [[nodiscard]] std::size_t callers() const noexcept {
+    return set_of_[static_cast<std::size_t>(sched_getcpu()) % CPU_SETSIZE];
+  }
+
+  /// The last set is for the worker whose own has the caller.
+  [[nodiscard]] const cpu_set_t& for_worker(std::size_t rank, std::size_t callers) const noexcept {
+    const std::size_t own = rank % std::max<std::size_t>(sets_.size() - 1, 1);
+    return own == callers ? sets_.back() : sets_[own];
+  }
+
+ private:
+  std::vector<cpu_set_t> sets_;
+  std::array<std::uint8_t, CPU_SETSIZE> set_of_{};
+};
+
 class crew {
  public:
   task_board board;
-  std::atomic<clock::time_point> last_call_end{};
-  std::atomic<clock::duration> linger{short_spin};
+
+  /// Returns how many workers the call may wake.
+  std::size_t begin_call(std::size_t nbytes) {
+    const std::size_t available = start();
+    ++calls_;
+    const auto now = clock::now();
+    const clock::duration gap = now - last_call_end_.load();
+    in_a_loop_ = gap < short_spin;
+    const std::size_t useful =
+        std::min((nbytes - 1) / (in_a_loop_ ? 32 * kib : 256 * kib), available);
+    // Waking a worker costs some 30 us of CPU time. A further MiB repays that, and so does any call
+    // while the program does little else: one thread takes 125 us a MiB.
+    const bool dominates = gap < nbytes * 250us / mib;
+    const std::size_t repaid =
+        dominates ? useful : std::min(useful, std::max(nbytes / mib, 1UL) - 1);
+    // Otherwise it may take 1% of a core, and a burst may use what a quiet time has left.
+    constexpr clock::duration for_each = 3ms;
+    const auto paid_until = std::max(paid_until_.load(), now - (64 * for_each));
+    const std::size_t extra = std::clamp<long>((now - paid_until) / for_each, 0, useful - repaid);
+    paid_until_ = paid_until + (extra * for_each);
+    return repaid + extra;
+  }
+
+  void end_call() noexcept {
+    last_call_end_ = clock::now();
+    if (--calls_ == 0) to_wake_ = 0;
+  }
 
   /// Returns how many there are to use.
   std::size_t start() {
     const std::size_t wanted = configured(setting::staging_threads) - 1;  // The caller works too.
-    if (wanted_.exchange(wanted) == wanted) return std::min(wanted, started_.load());
+    if (wanted_ == wanted) return std::min(wanted, started_.load());
     const std::scoped_lock lock{starting_};
+    shares_ = &all_shares_.try_emplace(wanted, wanted + 1).first->second;
+    wanted_ = wanted;
     try {
       for (; started_ < wanted; ++started_) {
         start_background_thread("sc-stage", [this, rank = started_.load()] { run(rank); });
@@ -130,30 +188,50 @@ class crew {
   }
 
   void wake(std::size_t count) noexcept {
-    for (std::size_t rank = 0; rank < count; ++rank) members_[rank].wake();
-  }
-
-  void unbar() noexcept {
-    for (std::size_t rank = 0; rank < started_; ++rank) members_[rank].unbar();
+    callers_set_ = shares_.load()->callers();
+    to_wake_ = count;
+    wake_some();
   }
 
   [[nodiscard]] std::size_t started() const noexcept { return started_; }
 
  private:
+  /// Waking one takes 6 us in a virtual machine, so those that are woken wake the rest.
+  void wake_some() noexcept {
+    const std::size_t callers = callers_set_;
+    for (std::size_t woken = 0, left = to_wake_; left > 0 && woken < 3; left = to_wake_) {
+      if (!to_wake_.compare_exchange_weak(left, left - 1)) continue;
+      // Counting from the caller keeps processes that share their CPUs apart.
+      const std::size_t rank = (callers + left) % std::max<std::size_t>(wanted_, 1);
+      woken += members_[rank].wake(shares_.load()->for_worker(rank, callers)) ? 1 : 0;
+    }
+  }
+
+  /// One that spun on after a call could lose its core to the program, and then miss the next call:
+  /// only a thread that sleeps can be woken.
   [[noreturn]] void run(std::size_t rank) {
     members_[rank].enrol();
-    for (;;) {
+    for (;; wake_some()) {
       const std::size_t seen = board.changes();
       const auto has_work = [&] { return rank < wanted_ && board.changes() != seen; };
       while (rank < wanted_ && board.work()) continue;
-      if (!spin_for(linger, has_work)) members_[rank].sleep(has_work);
+      spin_for(long_spin, [&] { return has_work() || calls_ == 0; });
+      if (!spin_for(in_a_loop_ ? short_spin : 0us, has_work)) members_[rank].sleep(has_work);
     }
   }
 
   std::array<sleeper, 256> members_;
   std::mutex starting_;
+  std::map<std::size_t, cpu_shares> all_shares_;  // For each number of workers that was wanted.
+  std::atomic<const cpu_shares*> shares_{};
   std::atomic<std::size_t> wanted_{0};
   std::atomic<std::size_t> started_{0};
+  std::atomic<std::size_t> calls_{0};
+  std::atomic<std::size_t> to_wake_{0};
+  std::atomic<std::size_t> callers_set_{0};
+  std::atomic<bool> in_a_loop_{};
+  std::atomic<clock::time_point> last_call_end_{};
+  std::atomic<clock::time_point> paid_until_{};
 };
 
 crew& workers() { return immortal<crew>(); }
@@ -185,10 +263,8 @@ void task_group::join() noexcept {
   if (!state_) return;
   while (help()) continue;
   workers().board.close(state_.get());
-  // A task cannot be taken back, as its worker could touch the caller's memory after the call. If
-  // that worker has lost its core, it can have this one.
+  // A task cannot be taken back, as its worker could touch the caller's memory after the call.
   if (!spin_for(long_spin, [this] { return finished(); })) {
-    workers().unbar();
     for (state_->awaited = 1; !finished();) sleep_on(state_->awaited, 1);
   }
   state_->task = nullptr;
@@ -196,26 +272,19 @@ void task_group::join() noexcept {
 }
 
 helpers::helpers(std::size_t call_bytes)
-    : count_{0}, could_use_some_{call_bytes > configured(setting::inline_size)} {
-  if (!could_use_some_) return;
-  // A worker costs some 50 us of CPU time to wake, and may arrive as late. Each MiB repays one. A
-  // smaller share does if more calls follow at once, and is affordable if calls are rare.
-  const clock::duration gap = clock::now() - workers().last_call_end.load();
-  const bool in_a_run = gap < long_spin;
-  const std::size_t repaid = (call_bytes - 1) / (in_a_run ? 32 * kib : mib);
-  const std::size_t affordable =
-      std::min<std::size_t>((call_bytes - 1) / (256 * kib), gap / 1500us);
-  count_ = std::min(std::max(repaid, affordable), workers().start());
-  workers().linger = in_a_run || call_bytes > 4 * mib ? long_spin : short_spin;
+    : could_use_some_{call_bytes > configured(setting::inline_size)} {
+  if (could_use_some_) count_ = workers().begin_call(call_bytes);
   rouse();
 }
 
 helpers::~helpers() {
-  if (could_use_some_) workers().last_call_end = clock::now();
+  if (could_use_some_) workers().end_call();
 }
 
-void helpers::rouse() const {
-  if (count_ > 0) workers().wake(count_);
+void helpers::rouse() {
+  if (count_ == 0 || clock::now() - roused_ < long_spin / 2) return;
+  workers().wake(count_);
+  roused_ = clock::now();
 }
 
 std::size_t task_bytes(std::size_t nbytes) {

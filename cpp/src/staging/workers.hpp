@@ -1,6 +1,7 @@
 #pragma once
 
 #include "support/basics.hpp"
+#include "support/waiting.hpp"
 
 #include <cstddef>
 #include <functional>
@@ -34,17 +35,18 @@ class task_group {
   std::shared_ptr<state> state_;
 };
 
-/// Wakes as many workers as a call repays. They go back to sleep by themselves.
+/// Wakes as many workers as a call repays. They sleep again when no call is left.
 class helpers : immovable {
  public:
   explicit helpers(std::size_t call_bytes);
   ~helpers();
 
   /// Again, for a call that may have waited since.
-  void rouse() const;
+  void rouse();
 
  private:
-  std::size_t count_;
+  std::size_t count_{};
+  clock::time_point roused_{};
   bool could_use_some_;
 };
 

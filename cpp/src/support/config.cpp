@@ -1,7 +1,7 @@
 #include "support/config.hpp"
 
 #include "support/basics.hpp"
-#include "support/limits.hpp"
+#include "support/cpus.hpp"
 #include "support/message.hpp"
 
 #include <algorithm>
@@ -33,7 +33,7 @@ constexpr auto definitions = std::to_array<definition>({
     {"overlap_threshold", unit::bytes, 128 * kib, 0, unbounded},
     {"use_batch", unit::flag, 1, 0, 1},
     {"staging_budget", unit::bytes, 256 * mib, 4 * mib, unbounded},
-    {"staging_threads", unit::count, 12, 1, 256},
+    {"staging_threads", unit::count, 16, 1, 256},
     {"chunk_size", unit::bytes, 4 * mib, 64 * kib, 4 * mib},
     {"inline_size", unit::bytes, 96 * kib, 0, 4 * mib},
     {"upload_kernel_min_pieces", unit::count, 4, 1, unbounded},
@@ -84,10 +84,8 @@ class store {
         set(which, parse_setting(which, text, variable), origin::environment);
       }
     }
-    // A quarter of the CPUs is left for the driver's threads and the program's own.
-    const std::size_t share = divide_up(usable_cpus() * 3, 4);
-    set(setting::staging_threads, std::min(share, define(setting::staging_threads).built_in),
-        origin::built_in);
+    set(setting::staging_threads,
+        std::min(usable_cpus(), define(setting::staging_threads).built_in), origin::built_in);
   }
 
   void set(setting which, std::optional<std::size_t> value, origin layer) {

@@ -1,4 +1,5 @@
 #include "support/basics.hpp"
+#include "support/cpus.hpp"
 #include "support/limits.hpp"
 #include "support/waiting.hpp"
 
@@ -56,10 +57,12 @@ std::shared_ptr<std::byte> map_touched_pages(std::size_t nbytes) {
     if (!fill_stripe(pages.get() + at, std::min(stripe_bytes, nbytes - at))) failed = true;
     return true;
   };
+  const cpu_set_t cpus = process_cpus();
   std::vector<std::jthread> others;
   for (std::size_t i = std::min<std::size_t>(usable_cpus(), 16); i > 1; --i) {
     try {
       others.emplace_back([&](const std::stop_token& interrupted) {
+        sched_setaffinity(0, sizeof cpus, &cpus);
         while (!interrupted.stop_requested() && fill_next()) continue;
       });
     } catch (const std::system_error&) {  // Out of threads: the caller does more of the work.

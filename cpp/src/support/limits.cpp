@@ -2,8 +2,6 @@
 
 #include "support/basics.hpp"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <fstream>
 #include <string>
@@ -83,13 +81,6 @@ std::size_t available_host_bytes() {
   const auto available_kib = entry_in("/proc/meminfo", "MemAvailable:");
   return std::min(available_kib ? *available_kib * kib : SIZE_MAX,
                   memory_room("/proc/self/cgroup", "/sys/fs/cgroup").value_or(SIZE_MAX));
-}
-
-std::size_t usable_cpus() {
-  cpu_set_t allowed;
-  std::size_t count = 1;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) count = CPU_COUNT(&allowed);
-  return std::min(count, cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup").value_or(count));
 }
 
 }  // namespace streamcopy::detail

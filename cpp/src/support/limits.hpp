@@ -19,9 +19,6 @@ namespace streamcopy::detail {
 /// What this process can still touch, by the machine and by its control groups.
 [[nodiscard]] std::size_t available_host_bytes();
 
-/// The affinity mask, cut down to this process's quota.
-[[nodiscard]] std::size_t usable_cpus();
-
 /// Whole huge pages, where Linux has them, that several threads have touched. A forked child shares
 /// them, as it does the driver's pinned memory: private ones would all be copied by each fork. Null
 /// if that much memory is not available.

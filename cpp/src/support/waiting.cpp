@@ -1,5 +1,7 @@
 #include "support/waiting.hpp"
 
+#include "support/cpus.hpp"
+
 #include <streamcopy/transfer.hpp>
 
 #include <pthread.h>
@@ -53,7 +55,9 @@ void start_background_thread(const char* name, std::function<void()> body) {
   pthread_sigmask(SIG_BLOCK, &blocked, &before);
   const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
   const std::unique_ptr<sigset_t, decltype(restore)> restored{&before};
-  std::thread{[name, body = std::move(body)] {
+  // It would otherwise share one core with a creator that OpenMP has bound.
+  std::thread{[name, cpus = process_cpus(), body = std::move(body)] {
+    sched_setaffinity(0, sizeof cpus, &cpus);
     pthread_setname_np(pthread_self(), name);
     set_background_thread();
     body();

@@ -39,12 +39,22 @@ void read_tensor(operand& into, const dlpack::tensor& tensor) {
         ')');
 }
 
+/// A tensor with no memory has an offset from null for an address. The heap can be as low.
+bool may_have_no_memory(const operand& read) {
+  static const py::handle data_ptr = interned("data_ptr");
+  if (reinterpret_cast<std::uintptr_t>(read.data) >> 32 != 0) return false;
+  try {
+    return PyObject_IsTrue(invoke(py::getattr(read.lease, data_ptr)).ptr()) == 0;
+  } catch (const python_error&) {
+    ignore_exception();
+    return true;
+  }
+}
+
 /// Whether a tensor's memory may hold other values than its own, or not exist. The full check is a
 /// call into Python.
 bool suspect(const operand& read, py::handle tensor, py::handle is_negated) {
-  constexpr std::uintptr_t usual_addresses = std::uintptr_t{1} << 32;  // Not an offset from null.
-  return read.type.dtype.kind() == 'c' ||
-         reinterpret_cast<std::uintptr_t>(read.data) < usual_addresses ||
+  return read.type.dtype.kind() == 'c' || may_have_no_memory(read) ||
          invoke(is_negated, tensor).ptr() == Py_True;
 }
 
@@ -86,11 +96,11 @@ bool read_by_dlpack_functions(operand& into, const type_traits& traits) {
     read_capsule(into, checked(dlpack::to_capsule(managed)));
     described = managed->described;
   }
+  if (traits.storage()) into.lease = invoke(traits.storage(), tensor);
   if (traits.is_negated() && suspect(into, tensor, traits.is_negated())) {
     invoke(imported("streamcopy._interop.torch", "check_memory"), tensor,
            py::str{message(into.name)});
   }
-  if (traits.storage()) into.lease = invoke(traits.storage(), tensor);
   if (into.on_device) {
     void* stream = nullptr;
     if (api->current_stream(dlpack::cuda, described.device, &stream) != 0) throw python_error{};

@@ -30,7 +30,10 @@ BY_NAME = dict(zip(("torch", "cupy", "jax"), _ALL, strict=False))
 
 
 def library_of(kind: type) -> Library:
-    return next((each for each in _ALL if each.owns(kind)), _UNKNOWN)
+    for each in _ALL:
+        if each.owns(kind):
+            return each
+    return _UNKNOWN
 
 
 def traits_of(kind: type) -> Traits:

@@ -53,13 +53,13 @@ class Torch(Library):
 
     def device_maker(self, device: int) -> Maker:
         torch = sys.modules["torch"]
-        torch.cuda.init()
+        if not torch.cuda.is_initialized():
+            torch.cuda.init()
         # What compiled models allocate with. It skips the dispatcher, which takes as long again.
         empty = torch._C._dynamo.guards._empty_strided_cuda
         if device != torch._C._cuda_getDevice():
             empty = functools.partial(_empty_on, device)
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        return Maker("PyTorch", _dtype_of, True, None, empty, torch.Tensor.data_ptr, stream)
+        return _device_maker(empty, torch._C._cuda_getCurrentRawStream(device))
 
     def stream_getter(self) -> Callable[[int], Any] | None:
         torch = sys.modules["torch"]
@@ -106,6 +106,12 @@ def _dtype_of(dtype: Any) -> object:
     torch = sys.modules["torch"]
     theirs = vars(torch).get(dtype.name)
     return theirs if dtype.isnative and isinstance(theirs, torch.dtype) else None
+
+
+@functools.lru_cache(64)
+def _device_maker(empty: Any, stream: int) -> Maker:
+    address = sys.modules["torch"].Tensor.data_ptr
+    return Maker("PyTorch", _dtype_of, True, None, empty, address, stream)
 
 
 def _empty_on(device: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> object:

@@ -80,6 +80,7 @@ class Epoch:
         if not depth:
             return
         self._feeder = Feeder(shared.batches, self._source, depth, self._uploads, shared.unseen)
+        self._source = None  # The loader's workers then end with the thread.
         self._stop = weakref.finalize(self, self._feeder.stop)
         self._stop.atexit = False
         try:
@@ -94,7 +95,7 @@ class Epoch:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._source, name)
+        return getattr(getattr(self._feeder, "source", self._source), name)
 
     def __next__(self) -> Any:
         if self._process != os.getpid():
@@ -111,7 +112,7 @@ class Epoch:
 
     def _take(self) -> Upload:
         taken: Taken | None = None
-        if self._source is not None and self._feeder:
+        if self._feeder:
             taken = self._feeder.take()
             if taken is None and self._feeder.superseded:
                 raise RuntimeError(

@@ -48,7 +48,7 @@ class Feeder(threading.Thread):
         """It starts with the batches in `unseen`, and leaves there those that the loop does not
         take. Without it, they are dropped."""
         super().__init__(name="streamcopy-prefetch", daemon=True)
-        self.batches, self._source, self._stream, self._unseen = batches, source, stream, unseen
+        self.batches, self.source, self._stream, self._unseen = batches, source, stream, unseen
         self.stopping = self.superseded = False
         self._ready: SimpleQueue[Taken | None] = SimpleQueue()  # None is the end.
         self._room: SimpleQueue[None] = SimpleQueue()
@@ -66,7 +66,7 @@ class Feeder(threading.Thread):
             self._ready.put(error)
         finally:
             self._ready.put(None)
-            del self._source, self.batches  # Which ends a DataLoader's workers.
+            del self.source, self.batches  # Which ends a DataLoader's workers.
             if self.stopping:
                 self._empty()
 
@@ -81,7 +81,7 @@ class Feeder(threading.Thread):
                     continue
                 self._free_places -= 1
                 try:
-                    self._ready.put(upload(next(self._source), self._stream, False))
+                    self._ready.put(upload(next(self.source), self._stream, False))
                 except StopIteration:
                     return
                 except Exception as error:  # A loop may skip a bad batch, and go on.

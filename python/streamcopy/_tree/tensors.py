@@ -33,7 +33,7 @@ def open_tensor(tensor: Any, skeleton: Skeleton) -> Opened | None:
     elif parts := interop.dense_parts(tensor.detach()):
         opened = _open_parts(*parts)
     else:
-        return _open_whole(tensor.detach(), skeleton)
+        return _open_whole(tensor, skeleton)
     if skeleton.is_snapshot:
         return opened
     before, make = list(opened.members), opened.make
@@ -72,7 +72,9 @@ def _open_whole(tensor: Any, skeleton: Skeleton) -> Opened:
     """PyTorch copies one whose memory we cannot reach, such as a quantized tensor."""
     gpu = skeleton.gpu
     if gpu is None:
-        on_host = tensor.to("cpu", copy=True)
+        on_host = tensor.detach().to("cpu", copy=True)
         return Opened([], lambda _: on_host)
-    kept = tensor.clone() if skeleton.is_snapshot else tensor
+    if tensor.is_cuda and not skeleton.is_snapshot:
+        return Opened([], lambda _: tensor)
+    kept = tensor.detach().clone() if skeleton.is_snapshot else tensor.detach()
     return Opened([], lambda _: kept.cuda(gpu()))

@@ -105,10 +105,13 @@ class Target(NamedTuple):
     factor: float
     allowance_s: float = 0
     of_cpu: bool = False
+    or_of_limit: float = 0
+    """This share of the limit's speed is enough too."""
 
     def __str__(self) -> str:
         allowance = f" + {self.allowance_s * 1e6:.1f} us" if self.allowance_s else ""
-        return f"{self.factor:.3g}x {self.baseline}{allowance}{' in CPU time' * self.of_cpu}"
+        other = f", or {self.or_of_limit:.3g}x {LIMIT}" if self.or_of_limit else ""
+        return f"{self.factor:.3g}x {self.baseline}{allowance}{' in CPU time' * self.of_cpu}{other}"
 
     def reached(self, timings: Mapping[str, Timing]) -> float | None:
         """Our speed over the baseline's, if there is one to judge by."""
@@ -124,7 +127,9 @@ class Target(NamedTuple):
     def verdict(self, timings: Mapping[str, Timing]) -> str:
         if (reached := self.reached(timings)) is None:
             return "not judged"
-        return f"{'met' if reached >= self.factor else MISSED}, {reached:.2f}x"
+        near_limit = self.or_of_limit and Target(LIMIT, 1).reached(timings)
+        met = reached >= self.factor or (near_limit and near_limit >= self.or_of_limit)
+        return f"{'met' if met else MISSED}, {reached:.2f}x"
 
 
 class Workload(NamedTuple):

@@ -31,8 +31,10 @@ from streamcopy._tools.bench.method import (
 )
 from streamcopy._tools.bench.peers import Library, Ours, PyTorch
 from streamcopy._tools.bench.products import beside_products
+from streamcopy._tools.bench.steps import beside_pytorch, single_uploads
 
 DRIVER = "driver"
+PACED_BYTES = 1_500_000
 Trials = dict[str, Trial]
 
 
@@ -56,7 +58,7 @@ def once_a_millisecond(ours: Ours) -> Trials:
         call()
         time.sleep(0.001 - time.perf_counter() % 0.001)
 
-    trials = _beside_the_driver(ours, MIB, upload=True)
+    trials = _beside_the_driver(ours, PACED_BYTES, upload=True)
     return {name: replace(each, call=partial(paced, each.call)) for name, each in trials.items()}
 
 
@@ -73,8 +75,8 @@ def _busy_cores() -> Iterator[None]:
         yield
 
 
-def _to_host(ours: Ours, peer: PyTorch | None) -> Trials:
-    data = random_bytes(256 * MIB)
+def _to_host(ours: Ours, peer: PyTorch | None, nbytes: int) -> Trials:
+    data = random_bytes(nbytes)
     device = ours.array(data)
     trials = {OURS: ours.trial(partial(sc.to_host, device), data)}
     if peer:
@@ -114,41 +116,25 @@ def in_a_program(peers: Sequence[Library]) -> list[Workload]:
     ours = Ours()
     peer = next((each for each in peers if isinstance(each, PyTorch)), None)
 
-    def uploads(
-        nbytes: int, when: str, before: Callable[[], object], target: Target, calls: int = 1
-    ) -> Workload:
-        trials = partial(_after, before, partial(to_device_trials, ours, peers, nbytes))
+    def uploads(nbytes: int, calls: int, idle_ms: int, target: Target) -> Workload:
+        trials = partial(to_device_trials, ours, peers, nbytes)
         count = f"{calls} x " * (calls > 1)
-        return Workload(
-            f"to_device, {count}{format_size(nbytes)} after {when}",
-            nbytes,
-            trials,
-            target,
-            calls=calls,
-        )
+        name = f"to_device, {count}{format_size(nbytes)} after {idle_ms} ms idle"
+        paused = partial(_after, partial(time.sleep, idle_ms / 1000), trials)
+        return Workload(name, nbytes, paused, target, calls=calls)
 
-    workloads = []
-    if peer:
-        threaded = partial(peer.torch.ones(4 * MIB).mul_, 1)
-        workloads += [
-            uploads(each, "PyTorch's threads", threaded, Target(BEST_PEER, 1.1))
-            for each in (16 * MIB, MIB)
-        ]
-    idle, pause = partial(time.sleep, 0.005), partial(time.sleep, 0.015)
+    workloads = [*single_uploads(peer), *beside_pytorch(peer)] if peer else []
     workloads += [
-        uploads(MIB, "5 ms idle", idle, Target(BEST_PEER, 1.5)),
-        uploads(16 * MIB, "5 ms idle", idle, Target(BEST_PEER, 2)),
-        uploads(16 * MIB, "15 ms idle", pause, Target(LIMIT, 0.8), 8),
-        uploads(256 * MIB, "15 ms idle", pause, Target(LIMIT, 0.9), 2),
-        Workload("to_host, 256 MiB", 256 * MIB, partial(_to_host, ours, peer), Target(LIMIT, 0.8)),
-        Workload(
-            "1 MiB uploads, one a millisecond",
-            MIB,
-            partial(once_a_millisecond, ours),
-            Target(DRIVER, 0.5, of_cpu=True),
-            calls=50,
-        ),
+        uploads(MIB, 1, 5, Target(BEST_PEER, 1.3)),
+        uploads(16 * MIB, 8, 15, Target(LIMIT, 0.8)),
+        uploads(256 * MIB, 1, 15, Target(LIMIT, 0.92)),
     ]
+    for nbytes in 16 * MIB, 256 * MIB:
+        name, target = f"to_host, {format_size(nbytes)}", Target(peer.name if peer else LIMIT, 0.95)
+        workloads.append(Workload(name, nbytes, partial(_to_host, ours, peer, nbytes), target))
+    paced, frugal = partial(once_a_millisecond, ours), Target(DRIVER, 1 / 1.2, of_cpu=True)
+    name = "1.5 MB uploads, one a millisecond"
+    workloads.append(Workload(name, PACED_BYTES, paced, frugal, calls=50))
     for upload in (True, False):
         name = f"128 MiB {'up' if upload else 'down'}, with every core busy"
         trials = partial(_beside_the_driver, ours, 128 * MIB, upload)

@@ -115,7 +115,7 @@ def run(
     buffers: Buffers, defaults: Mapping[str, int], rounds: int, has_kernel: bool, step: Work
 ) -> dict[str, int]:
     """Return the settings that beat their defaults."""
-    cpus = len(os.sched_getaffinity(0))
+    cpus = max(len(os.sched_getaffinity(0)), defaults["staging_threads"])  # OpenMP may bind us.
     options = {
         "staging_threads": [each for each in (1, 2, 4, 6, 8, 12, 16) if each <= cpus],
         "chunk_size": [512 << 10, 1 << 20, 2 << 20],
