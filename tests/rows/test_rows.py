@@ -101,19 +101,20 @@ def test_the_route_can_be_asked_for(table, stream):
 
 
 @given(
-    st.sampled_from([("device", "pageable"), ("pageable", "device"), ("device", "device")]),
+    st.sampled_from([each for kind in KINDS for each in [("device", kind), (kind, "device")]]),
+    st.sampled_from([50, 1000]),
     st.sampled_from([(True, True), (True, False), (False, True)]),
-    st.sampled_from([1, 24, 64, 2048]),
+    st.sampled_from([1, 24, 64, 512, 2048]),
     st.sampled_from([0, 3]),
     st.sampled_from([None, True, False]),
 )
 @settings(max_examples=60)
-def test_many_rows_with_host_indices(kinds, indexed, width, margin, use_kernel):
+def test_many_rows_with_host_indices(kinds, gaps, indexed, width, margin, use_kernel):
     sc.configure(chunk_size="64KiB")
     stream, random, count = sc.Stream(), np.random.default_rng(width), 1500
     sides, rows = [], []
     for seed, (kind, has_index) in enumerate(zip(kinds, indexed, strict=True)):
-        shape = (count + 50 * has_index, width + margin)
+        shape = (count + gaps * has_index, width + margin)
         sides.append(Memory(kind, random_bytes(np.prod(shape), seed).reshape(shape), stream))
         rows.append(random.permutation(shape[0])[:count] if has_index else None)
     dst, src = (each.view(lambda array: array[:, :width]) for each in sides)
@@ -130,6 +131,16 @@ def test_many_rows_with_host_indices(kinds, indexed, width, margin, use_kernel):
     if kinds[0] == "pageable":
         assert np.array_equal(sides[0].real, sides[0].model)  # It is complete.
     sides[0].check()
+
+
+def test_narrow_pinned_rows_take_the_row_kernel_and_are_read_in_stream_order(stream):
+    table, device = pinned_filled((4000, 512), 1), sc.device_empty((1000, 512), stream=stream)
+    index = np.arange(1000) * 4
+    assert sc.explain_rows(device, table, src_index=index).reason == "one launch moves many rows"
+    with stall(stream):
+        sc.copy_rows(device, table, src_index=index)
+        table[::4], index[:] = 2, 1
+    assert np.unique(sc.to_host(device)).tolist() == [2]
 
 
 @pytest.mark.parametrize("upload", [True, False])

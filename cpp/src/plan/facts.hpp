@@ -71,8 +71,11 @@ struct call_facts {
   }
 
   /// The largest staging chunk for a call of `nbytes`: small enough that the two sides overlap.
-  [[nodiscard]] constexpr std::size_t chunk_bytes_for(std::size_t nbytes) const noexcept {
-    return std::min(std::max(round_up(nbytes / 8, 64 * kib), 256 * kib), chunk_bytes);
+  /// A download's caller waits for the last chunk too.
+  [[nodiscard]] constexpr std::size_t chunk_bytes_for(std::size_t nbytes,
+                                                      side staged) const noexcept {
+    const std::size_t share = round_up(nbytes / (staged == side::src ? 8 : 16), 64 * kib);
+    return std::min(std::max(share, 384 * kib), chunk_bytes);
   }
 
   /// Enough blocks for `threads`. If they cross the link, only as many as fill it: more would queue

@@ -14,7 +14,7 @@ void plan_packed(plan& out, std::span<const located_piece> pieces, side staged, 
     loop.step();
     total_bytes += each.what.nbytes;
   }
-  const std::size_t room = facts.chunk_bytes_for(total_bytes);
+  const std::size_t room = facts.chunk_bytes_for(total_bytes, staged);
   const std::size_t usual_count =
       std::min({pieces.size(), most_pieces_a_chunk, (room / (total_bytes / pieces.size())) + 2});
   auto& chunks = out.stage(staged, total_bytes);

@@ -115,7 +115,7 @@ void plan_staged(plan& out, const row_geometry& rows, const row_selection& dst,
   const row_selection& on_device = up ? dst : src;
   const std::ptrdiff_t device_pitch = up ? pitches.dst_stride : pitches.src_stride;
   const bool one_range = is_one_range(on_device, device_pitch, row_bytes);
-  const std::size_t chunk_bytes = facts.chunk_bytes_for(dst.count * row_bytes);
+  const std::size_t chunk_bytes = facts.chunk_bytes_for(dst.count * row_bytes, staged);
   const auto packed = static_cast<std::ptrdiff_t>(row_bytes);
   out.describe(one_range ? facts.explain_rule(chunk_bytes) : by_row_kernel);
 

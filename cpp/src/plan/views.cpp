@@ -121,7 +121,7 @@ device_route choose_staged_route(located_view& job, side staged, const call_fact
       facts.kernels.why_not(load_when::idle) == nullptr &&
       kernel_serves(what, staging_memory, staged == side::src ? job.dst : job.src, facts.device);
   what.arrange(on_gpu ? staged : other(staged));
-  const std::size_t chunk_bytes = facts.chunk_bytes_for(nbytes);
+  const std::size_t chunk_bytes = facts.chunk_bytes_for(nbytes, staged);
   located_view device_side = with_block(what, job, staged);
   if (device_side.what.contiguous() && nbytes > chunk_bytes) {
     device_side.what.run_bytes = partition{what, chunk_bytes}.part(0).nbytes();
@@ -131,7 +131,7 @@ device_route choose_staged_route(located_view& job, side staged, const call_fact
 
 void plan_staged(plan& out, const located_view& job, side staged, const device_route& how,
                  const call_facts& facts) {
-  const partition parts{job.what, facts.chunk_bytes_for(job.what.nbytes())};
+  const partition parts{job.what, facts.chunk_bytes_for(job.what.nbytes(), staged)};
   auto& chunks = out.stage(staged, job.what.nbytes());
   chunks.reserve(parts.count());
   for (std::size_t i = 0; i < parts.count(); ++i) {

@@ -95,7 +95,8 @@ void stream(std::byte* dst, const std::byte* src, std::size_t nbytes) noexcept {
 
 void copy_bytes(std::byte* dst, const std::byte* src, std::size_t nbytes, cache_use how) noexcept {
   const bool many_lines = nbytes >= 16 * line;
-  if (how.streaming_stores && many_lines) {
+  const bool whole_lines = nbytes >= 4 * line && (address_of(dst) | nbytes) % line == 0;
+  if (how.streaming_stores && (many_lines || whole_lines)) {
     stream(dst, src, nbytes);
   } else {
     std::memcpy(dst, src, nbytes);

@@ -16,6 +16,11 @@ constexpr cache_use for_host_copy(std::size_t call_bytes) noexcept {
   return {.streaming_stores = call_bytes >= 4 * mib};
 }
 
+/// The driver reads a small block itself, with the caller's core.
+constexpr cache_use for_upload(std::size_t call_bytes) noexcept {
+  return {.streaming_stores = call_bytes > 64 * kib};
+}
+
 /// In a larger call, later chunks push the earlier ones out for free.
 constexpr cache_use for_download(std::size_t call_bytes) noexcept {
   return {for_host_copy(call_bytes).streaming_stores, call_bytes <= 32 * mib};

@@ -32,26 +32,6 @@ struct stage : immovable {
   task_group host_side;  // Last, so that it is joined before the block goes.
 };
 
-/// Whether the stream has yet to finish the chunk that was queued before the newest.
-class backlog {
- public:
-  void add(fence chunk) {
-    before_newest_ = std::exchange(newest_, transfer_access::at(std::move(chunk)));
-  }
-  [[nodiscard]] bool exists() const { return !before_newest_.done(); }
-
- private:
-  transfer newest_;
-  transfer before_newest_;
-};
-
-/// Streaming stores are the quickest for the workers, but the link reads the shared cache faster
-/// than busy memory. So while the link is the one behind, chunks are written through the cache.
-/// That needs enough bytes after them to push them out of the workers' own caches.
-cache_use for_upload(const backlog& link, std::size_t bytes_after) {
-  return {.streaming_stores = bytes_after < 8 * mib || !link.exists()};
-}
-
 using stages = std::list<stage>;
 
 bool help_oldest(stages& all) noexcept {
@@ -69,8 +49,7 @@ void run_upload(stream_call& call, std::span<const staged_chunk> chunks, std::si
   helpers crew{nbytes};
   interrupt_poll interrupt;
   stages filling;
-  backlog link;
-  std::size_t bytes_left = nbytes;
+  std::size_t unrecorded_bytes = 0;
   for (auto next = chunks.begin(); next != chunks.end() || !filling.empty(); interrupt()) {
     for (; next != chunks.end() && filling.size() < most_unfinished &&
            count_with_tasks_left(filling) < posting_window;
@@ -79,9 +58,8 @@ void run_upload(stream_call& call, std::span<const staged_chunk> chunks, std::si
           (filling.empty() ? acquire_staging : try_acquire_staging)(call, next->nbytes);
       if (!room) break;
       stage& added = filling.emplace_back(*next, std::move(room));
-      bytes_left -= std::min(bytes_left, next->nbytes);
-      added.host_side = start_host_copy(next->host_side, side::src, added.room.memory.data(),
-                                        for_upload(link, bytes_left));
+      added.host_side =
+          start_host_copy(next->host_side, side::src, added.room.memory.data(), for_upload(nbytes));
       crew.rouse();
     }
     auto full =
@@ -93,8 +71,12 @@ void run_upload(stream_call& call, std::span<const staged_chunk> chunks, std::si
     full->host_side.join();
     full->used_by = &call;
     queue(full->chunk, full->room);
+    unrecorded_bytes += full->chunk.nbytes;
     filling.erase(full);
-    if (next != chunks.end() || !filling.empty()) link.add(call.record());
+    // An event lets later chunks reuse the blocks, and costs as much as a small chunk's copy.
+    if (unrecorded_bytes < staging_slab_bytes || next == chunks.end()) continue;
+    call.record();
+    unrecorded_bytes = 0;
   }
 }
 
