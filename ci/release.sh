@@ -10,6 +10,7 @@ ci/sanitize.sh thread
 ci/sanitize.sh address
 ci/arm.sh
 ci/packaging.sh
+ci/pytorch_versions.sh
 ci/rmm_example.sh
 # The benchmarks once each and at small sizes, so that they keep working.
 STREAMCOPY_DRIVER=sim pytest -q benchmarks --benchmark-disable

@@ -63,14 +63,10 @@ CUresult DevicePrimaryCtxRetain(CUcontext* handle, CUdevice device) {
   return CUDA_SUCCESS;
 }
 
-CUresult DevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
-  *flags = 0;
-  *active = device_context(device).retained ? 1 : 0;
-  return CUDA_SUCCESS;
-}
-
-CUresult DeviceGetPCIBusId(char* bus, int length, CUdevice device) {
-  std::snprintf(bus, static_cast<std::size_t>(length), "0000:%02x:00.0", device);
+CUresult CtxSynchronize() {
+  for (const auto& each : world().captures) each->invalidated = true;  // In any mode.
+  require(world().captures.empty(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  drain_all();
   return CUDA_SUCCESS;
 }
 
@@ -142,8 +138,7 @@ symbols device_symbols() {
           SIM_HOST_SYMBOL(DeviceGetAttribute, 2000),
           SIM_HOST_SYMBOL(DeviceCanAccessPeer, 4000),
           SIM_HOST_SYMBOL(DevicePrimaryCtxRetain, 7000),
-          SIM_HOST_SYMBOL(DevicePrimaryCtxGetState, 7000),
-          SIM_HOST_SYMBOL(DeviceGetPCIBusId, 4010),
+          SIM_SYMBOL(CtxSynchronize, 2000),
           SIM_HOST_SYMBOL(CtxGetCurrent, 4000),
           SIM_HOST_SYMBOL(CtxSetCurrent, 4000),
           SIM_HOST_SYMBOL(CtxPushCurrent, 4000),

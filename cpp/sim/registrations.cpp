@@ -41,6 +41,9 @@ CUresult MemHostRegister(void* pointer, size_t nbytes, unsigned flags) {
   allocation range{memory_kind::registered,  address, nbytes, static_cast<char*>(pointer),
                    current_context().device, address};
   range.read_only = (flags & CU_MEMHOSTREGISTER_READ_ONLY) != 0;
+  require(!range.read_only ||
+              world().attributes[CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED] != 0,
+          CUDA_ERROR_NOT_SUPPORTED);
   require(can_pin(address, address + nbytes, !range.read_only));
   charge(memory_kind::pinned, static_cast<long long>(nbytes));
   world().knob("registered_bytes") += static_cast<long long>(nbytes);

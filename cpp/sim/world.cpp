@@ -27,6 +27,7 @@ machine* build_world() {
                       {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 1},
                       {CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS, 0},
                       {CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, 0},
+                      {CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED, 1},
                       {CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, 1},
                       {CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS, 1},
                       {CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR, 1},
@@ -37,8 +38,8 @@ machine* build_world() {
   if (made->version >= 12090) made->attributes[host_numa_mapping] = 1;
   for (const char* name :
        {"fail_after", "fail_count", "fail_thread", "calls", "violations", "pinned_bytes",
-        "device_bytes", "streams", "events", "contexts", "host_nodes", "registered_bytes",
-        "other_kernels", "drains", "logging", "trace_thread", "noise_permille", "link_bytes"}) {
+        "device_bytes", "streams", "events", "contexts", "host_nodes", "registered_bytes", "drains",
+        "logging", "trace_thread", "noise_permille", "link_bytes"}) {
     made->knobs[name] = 0;
   }
   made->knobs["pinned_limit"] = made->knobs["device_limit"] = 16LL << 30;
@@ -195,15 +196,4 @@ SIM_EXPORT void streamcopy_sim_take_log(void (*take)(const char*)) {
   const auto lines = std::exchange(sim::world().log, {});
   lock.unlock();
   for (const auto& line : lines) take(line.c_str());
-}
-
-// As much of NVML as tells whether the GPU is busy.
-SIM_EXPORT int nvmlInit_v2() { return 0; }
-
-SIM_EXPORT int nvmlDeviceGetHandleByPciBusId_v2(const char*, void**) { return 0; }
-
-SIM_EXPORT int nvmlDeviceGetUtilizationRates(void*, unsigned* percent) {
-  const std::scoped_lock lock{sim::world().mutex};
-  *percent = sim::world().knob("other_kernels") != 0 ? 100 : 0;
-  return 0;
 }

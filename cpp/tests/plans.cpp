@@ -81,7 +81,7 @@ TEST(plans, keep_the_largest_grouping_within_the_kernels_tables) {
   EXPECT_LT(largest.scratch_bytes, 17 * most);
 }
 
-TEST(cpu_quotas, come_from_the_processs_own_group_and_its_parents) {
+TEST(limits, come_from_the_processs_own_group_and_its_parents) {
   const auto root =
       std::filesystem::path{testing::TempDir()} / ("cgroup" + std::to_string(getpid()));
   const auto write = [&](const char* name, const char* text) {
@@ -99,6 +99,16 @@ TEST(cpu_quotas, come_from_the_processs_own_group_and_its_parents) {
   write("cpu/ours/cpu.cfs_quota_us", "300000\n");
   write("cpu/ours/cpu.cfs_period_us", "100000\n");
   EXPECT_EQ(cpu_quota(root / "older", root), 3U);
+
+  write("jobs/ours/memory.max", "1000\n");
+  write("jobs/ours/memory.current", "900\n");
+  write("jobs/ours/memory.stat", "anon 300\nactive_file 100\nslab_reclaimable 500\n");
+  EXPECT_EQ(memory_room(root / "own", root), 700U);
+  write("memory/other/memory.limit_in_bytes", "1000\n");
+  write("memory/other/memory.usage_in_bytes", "900\n");
+  write("memory/other/memory.kmem.usage_in_bytes", "200\n");
+  write("memory/other/memory.stat", "total_inactive_file 100\n");
+  EXPECT_EQ(memory_room(root / "older", root), 400U);
   std::filesystem::remove_all(root);
 }
 

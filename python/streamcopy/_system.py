@@ -14,7 +14,7 @@ class _Counters(NamedTuple):
     """Pinned for staging, in use or not."""
     staging_in_use: int
     pinned_bytes: int
-    """Pinned for `pinned_empty` and for graphs, in use or not."""
+    """Pinned for `pinned_empty`, `register` and graphs, in use or not."""
     device_in_use: int
     events: int
     threads: int

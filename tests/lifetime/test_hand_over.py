@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import pytest
 
 import streamcopy as sc
-from streamcopy.testing import stall
+from streamcopy.testing import capture, stall
 from support import consumers, driver
 from support.basics import (
     MIB,
@@ -210,6 +210,21 @@ def test_an_unknown_consumers_next_hand_over_frees_the_last(stream, settled):
     drain(theirs)
     eventually(lambda: sc.stats().device_in_use <= before)
     driver.destroy_stream(theirs)
+
+
+def test_memory_for_a_stream_that_is_gone_is_kept_during_a_capture(stream, other, settled):
+    theirs, device = driver.create_stream(), sc.device_empty(1, stream=other)
+    before = sc.stats().device_in_use
+    sc.device_empty(MIB, stream=stream).__dlpack__(stream=theirs)
+    driver.destroy_stream(theirs)
+    stream.synchronize()
+    with capture(other) as graph:
+        sc.copy(device, b"\7", other)
+        assert on_thread(sc.trim)
+        assert sc.stats().device_in_use >= before + MIB
+    graph.launch()
+    assert values_in(device) == {7}
+    eventually(lambda: sc.trim() and sc.stats().device_in_use <= before)
 
 
 @pytest.mark.simulator

@@ -45,6 +45,23 @@ def test_idle_pinned_memory_goes_back_by_itself():
     run_script(code)
 
 
+def test_nothing_is_unmapped_behind_a_memory_wait_that_the_program_must_end():
+    code = """
+        sc.configure(pinned_cache=0)
+        flag, array, stream = sc.pinned_empty(1, "u4"), sc.pinned_empty(8 * MIB), sc.Stream()
+        flag[0] = 0
+        sc.batch_mem_op([sc.WaitValue(flag, 1)], stream)
+        try:
+            del array
+            time.sleep(1.5)
+            print(sc.stats().pinned_bytes > 8 * MIB)
+        finally:
+            flag[0] = 1
+        eventually(lambda: sc.stats().pinned_bytes < 8 * MIB)
+    """
+    assert run_script(code) == "True"
+
+
 @pytest.mark.parametrize("nbytes", [64 * KIB, 16 * MIB])
 def test_idle_device_memory_goes_back_while_the_gpu_is_busy(nbytes):
     """Freeing that waited for the GPU would not get past the stall."""

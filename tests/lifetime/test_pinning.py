@@ -5,11 +5,14 @@ import os
 import threading
 import weakref
 from multiprocessing import shared_memory
+from pathlib import Path
+from textwrap import dedent
 
 import numpy as np
 import pytest
 
 import streamcopy as sc
+from streamcopy import _system
 from streamcopy.testing import capture, stall
 from support import driver, simulator
 from support.basics import (
@@ -215,33 +218,170 @@ def test_dropping_it_blocks_nobody(stream):
     eventually(lambda: sc.trim() and watch() is None)
 
 
-IDLE = """
-host = np.zeros(MIB, "u1")
-watch = weakref.ref(host)
-sc.configure(pinned_cache=0)
-sc.register(host)
-sc.pinned_empty(256 * MIB)
-del host
-state = lambda: (watch() is not None, sc.stats().pinned_bytes > 0)
-"""
+def test_dropped_memory_is_counted_and_reused_and_goes_back_at_any_close():
+    host, before = np.zeros(MIB, "u1"), sc.stats().pinned_bytes
+    for _ in range(2):
+        sc.register(host)
+        assert (sc.stats().pinned_bytes - before, is_pinned(host)) == (MIB, False)
+    watch = weakref.ref(host)
+    del host
+    sc.register(np.zeros(1, "u1")).close()
+    eventually(lambda: watch() is None and sc.stats().pinned_bytes <= before)
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_dropped_registrations_stay_within_the_pinned_cache(busy, stream):
+    sc.configure(pinned_cache=4 * MIB)
+    device, before, watches = sc.device_empty(MIB, stream=stream), sc.stats().pinned_bytes, []
+    with sc.register(np.zeros(1, "u1")):
+        for value in range(40):
+            registration = sc.register(batch := np.full(MIB, value, "u1"))
+            for _ in range(30 if busy else 1):
+                sc.copy(device, batch)
+            watches.append(weakref.ref(batch))
+            del registration, batch
+            assert sc.stats().pinned_bytes - before <= 5 * MIB + 1
+        eventually(lambda: sum(each() is not None for each in watches) <= 5)
+    assert values_in(device) == {39}
+
+
+def test_a_pinned_allocation_ends_an_excess():
+    sc.configure(pinned_cache=0)
+    watch = weakref.ref(host := np.zeros(MIB, "u1"))
+    sc.register(host)
+    del host
+    sc.pinned_empty(1)
+    eventually(lambda: watch() is None)
 
 
 @pytest.mark.simulator
-def test_dropped_memory_is_unpinned_only_once_the_gpu_is_idle():
-    script = f"""simulator.knob("other_kernels", 1){IDLE}
-time.sleep(2)
-print(state(), simulator.knob("other_kernels", 0))
-eventually(lambda: state() == (False, False))
-print(simulator.knob("registered_bytes"))
-"""
-    assert run_script(script) == "(True, True) 1\n0"
+def test_a_registration_that_needs_the_room_takes_it():
+    with simulator.knobs(pinned_limit=simulator.knob("pinned_bytes") + 3 * MIB):
+        sc.register(np.zeros(2 * MIB, "u1"))
+        with sc.register(host := np.zeros(2 * MIB, "u1")):
+            assert is_pinned(host)
 
 
-@pytest.mark.gpu
-def test_dropped_memory_is_unpinned_with_no_further_call():
-    """Other processes' work on the GPU delays it."""
-    script = IDLE + "eventually(lambda: state() == (False, False), 200)\nprint(state())"
-    assert run_script(script) == "(False, False)"
+def shrunk(pool):
+    with sc.register(pool):
+        return sc.register(pool[:4096])
+
+
+def dropped(pool):
+    sc.register(pool)
+
+
+@pytest.mark.parametrize("end", [shrunk, dropped])
+def test_memory_that_no_open_registration_covers_is_pageable(end, stream):
+    pool, device = np.full(4 * MIB, 7, "u1"), sc.device_empty(99, stream=stream)
+    with sc.register(pool):
+        prepared = sc.prepare(device, pool[-99:])
+    head = end(pool)
+    assert [is_pinned(pool[:each]) for each in (4096, 4097)] == [head is not None, False]
+    with stall(stream):
+        results = sc.to_device_batch([pool[:64], pool[-99:], pool[4000:5000]], stream)
+        results += [sc.to_device(pool[-99:], stream), device]
+        prepared.run(stream)
+        pool[:] = 9
+    assert [values_in(each) for each in results] == [{9 if head else 7}, *[{7}] * 4]
+    with stalled_for_a_moment(stream):
+        sc.copy(pool[-99:], device)
+        assert set(pool[-99:].tolist()) == {7}
+
+
+def test_a_graph_may_copy_from_memory_whose_registration_was_dropped(stream):
+    host, device = np.full(64, 7, "u1"), sc.device_empty(64, stream=stream)
+    sc.register(host)
+    with capture(stream) as graph:
+        sc.copy(device, host, stream)
+    sc.trim()
+    host[:] = 9
+    graph.launch()
+    assert values_in(device) == {9}
+    graph.close()
+
+
+def test_a_page_outlasts_one_of_two_registrations_that_share_it(stream):
+    host = np.zeros(4096, "u1")
+    with sc.register(host[100:200]):
+        sc.register(host[:100]).close()
+        round_trip(host[100:200], stream, use_kernel=True)
+
+
+@pytest.mark.parametrize("memory", ["overlapped", "pinned already"])
+def test_close_waits_for_a_copy_although_it_unpins_nothing(memory, stream):
+    host = np.zeros(64, "u1") if memory == "overlapped" else sc.pinned_empty(64)
+    device, host[:] = device_filled(64, 7, stream), 0
+    with sc.register(host), stalled_for_a_moment(stream):
+        sc.copy(host, device)
+        sc.register(host).close()
+        assert set(host.tolist()) == {7}
+
+
+def test_threads_may_pin_and_unpin_what_others_copy():
+    script = """
+        import random
+        host, end = random_bytes(8 * MIB), time.monotonic() + (2 if SIMULATED else 8)
+        def work(seed):
+            choose, stream, kept = random.Random(seed), sc.Stream(), []
+            def part(most):
+                first = choose.randrange(len(host) - most)
+                return host[first : first + choose.randrange(1, most)]
+            while time.monotonic() < end:
+                kept.append(sc.register(part(7 * MIB)))
+                for step in 1, 3, -1:
+                    view = part(20_000 if SIMULATED else MIB)[::step]
+                    assert np.array_equal(sc.to_host(sc.to_device(view, stream), stream), view)
+                while kept and choose.random() < 0.6:
+                    last = kept.pop(choose.randrange(len(kept)))
+                    if choose.random() < 0.7:
+                        last.close()
+                    del last
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(work, range(3)))
+        print(sc.trim())
+    """
+    assert run_script(f"SIMULATED = {_system.driver().simulated}" + dedent(script)) == "True"
+
+
+def test_a_copy_is_right_after_a_fork_and_a_write_by_the_parent():
+    script = """
+        import warnings; warnings.simplefilter("ignore", DeprecationWarning)
+        host = np.full(8 * MIB + 99, 1, "u1")[99:]
+        with sc.register(host):
+            go, tell = os.pipe()
+            if os.fork() == 0:
+                os.read(go, 1)
+                print(np.unique(host), end=" ", flush=True)
+                os._exit(0)
+            host[:] = 2
+            up = values_in(sc.to_device(host))
+            sc.copy(host, device_filled(len(host), 3)).wait(60)
+            os.write(tell, b".")
+            os.wait()
+            print(up, np.unique(host))
+    """
+    assert run_script(script) == "[1] {2} [3]"
+
+
+@pytest.mark.simulator
+def test_a_device_that_cannot_pin_for_reading_only_is_not_asked_to():
+    script = """
+        import mmap
+        simulator.knob("clear_attribute", 113)
+        try:
+            sc.register(mmap.mmap(-1, 4096, prot=mmap.PROT_READ))
+        except sc.CudaError as error:
+            print(error)
+    """
+    assert "pins nothing for reading only" in run_script(script)
+
+
+def test_a_large_array_prefers_the_gpus_numa_node():
+    policies, host = Path("/proc/self/numa_maps"), sc.pinned_empty(LARGE)
+    if not policies.exists() or not _system.driver().simulated:
+        pytest.skip("needs NUMA in the kernel, and the simulator's choice of node")
+    assert f"{host.ctypes.data:x} prefer:0" in policies.read_text()
 
 
 def test_a_large_array_has_its_exact_size_and_works(stream):

@@ -178,7 +178,10 @@ def test_special_values(route, dtype, stream):
     result = run(dst, src, [0], stream)[0].astype("f8")
     np.testing.assert_array_equal(result[:7], [nan, inf, nan, nan, inf, 0, 0])
     assert np.signbit(result[5:7]).tolist() == [True, False]
-    assert result[7] == (0 if dtype == "f4" and route.endswith("atomics") else 2 * tiny)
+    allowed = {2 * tiny}
+    if dtype == "f4" and route != "grouped":
+        allowed = {0} if route.endswith("atomics") else {0, 2 * tiny}  # Hopper keeps them anyway.
+    assert result[7] in allowed
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

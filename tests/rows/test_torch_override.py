@@ -43,9 +43,13 @@ def taken(monkeypatch):
 
     monkeypatch.setattr(_aten_rows, "_core", SimpleNamespace(add_like_aten=add))
     monkeypatch.setattr(sc.torch, "_LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(sc.torch, "_LEAST_DETERMINISTIC", 1)
     if simulated:
-        monkeypatch.setattr(sc.torch, "_KEY", "CPU")
+        monkeypatch.setattr(sc.torch, "_KEY", torch.DispatchKey.CPU)
+        monkeypatch.setattr(torch.version, "cuda", "13.0")
         monkeypatch.setattr(_aten_rows, "_current_stream", lambda _: 0)
+        wrap = _aten_rows._from_the_start
+        monkeypatch.setattr(_aten_rows, "_from_the_start", lambda *given: placed(wrap(*given)))
     return calls
 
 
@@ -155,6 +159,53 @@ def test_deterministic_mode_groups_even_a_small_call(taken, monkeypatch):
     with sc.torch.enabled(), deterministic():
         scatter(dst, 0, src, [0] * 1023)
     assert ([each.deterministic for each in taken], dst.max().item()) == ([True], 1024)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_deterministic_mode_counts_a_negative_index_from_the_end(dtype, taken):
+    dst, src = placed(torch.zeros(3, 2)), placed(torch.ones(3, 2))
+    index = placed(torch.tensor([-1, 0, -3], dtype=dtype))
+    with sc.torch.enabled(), deterministic():
+        dst.index_add_(0, index, src)
+    assert (len(taken), dst[:, 0].tolist(), index.tolist()) == (1, [2, 0, 1], [-1, 0, -3])
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+@pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="needs PyTorch 2.9")
+def test_pytorch_may_switch_an_override_of_its_own_meanwhile(taken, monkeypatch):
+    def install(label):
+        below = torch.library.get_kernel("aten::scatter_add_", sc.torch._KEY.name)
+
+        def kernel(keys, *arguments):
+            routers.append(label)
+            return below.call_boxed(keys, *arguments)
+
+        library = torch.library.Library("aten", "IMPL")
+        library.impl("scatter_add_", kernel, sc.torch._KEY.name, with_keyset=True)
+        return library
+
+    def work():
+        return scatter(placed(counting(4, 8)), 0, placed(counting(3, 8)))[0, 0]
+
+    monkeypatch.setattr(sc.torch, "_LEAST_ELEMENTS", 1 << 20)
+    routers, theirs = [], install("first")
+    try:
+        with sc.torch.enabled():
+            assert work() == 1
+            theirs._destroy()
+            theirs = install("second")
+            assert work() == 1
+        assert (work(), routers) == (1, ["first", "second", "second"])
+    finally:
+        theirs._destroy()
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cpu", marks=pytest.mark.gpu)])
+def test_other_devices_go_to_aten(device, taken):
+    dst, src = torch.zeros(3, 2, device=device), torch.ones(1, 2, device=device)
+    with sc.torch.enabled():
+        assert dst.index_add(0, torch.tensor([1], device=device), src).shape == (3, 2)
+    assert taken == []
 
 
 def test_blocks_nest_and_leave_the_switch_as_it_was(taken):

@@ -53,7 +53,7 @@ class Closable:
 class _StandIn:
     """It names its current stream to DLPack, and ignores the one in an array interface."""
 
-    _default = SimpleNamespace(ptr=0)
+    _default = SimpleNamespace(ptr=0, stream_id=0)
 
     @functools.cached_property
     def _local(self):
@@ -92,10 +92,7 @@ class _StandIn:
 
 class LikeTorch(_StandIn):
     def __init__(self, monkeypatch):
-        private = SimpleNamespace(
-            _cuda_getCurrentRawStream=lambda _: self.stream,
-            _cuda_getCurrentStream=lambda _: (3, 0, 1),
-        )
+        private = SimpleNamespace(_cuda_getCurrentRawStream=lambda _: self.stream)
         cuda = SimpleNamespace(
             is_initialized=lambda: True,
             current_stream=lambda _: self.current,
@@ -106,7 +103,7 @@ class LikeTorch(_StandIn):
         monkeypatch.setitem(sys.modules, "torch", module)
 
     def new_stream(self):
-        return SimpleNamespace(ptr=driver.create_stream())  # It is never destroyed.
+        return SimpleNamespace(ptr=driver.create_stream(), stream_id=3)  # It is never destroyed.
 
 
 class LikeCuPy(_StandIn):

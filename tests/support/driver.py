@@ -81,3 +81,12 @@ def managed(nbytes):
         yield address
     finally:
         call("cuMemFree", c_void_p(address))
+
+
+def is_pinned(address):
+    """By the driver's own answer."""
+    memory_type, kind = c_uint(2), c_uint()
+    with primary_context():
+        answers = byref(c_void_p(ctypes.addressof(kind)))
+        call("cuPointerGetAttributes", 1, byref(memory_type), answers, c_uint64(address))
+    return kind.value == 1

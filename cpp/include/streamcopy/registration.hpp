@@ -15,8 +15,10 @@ class pin_set;
 /// Pins host memory in place, for all devices. The range needs no alignment. What is pinned already
 /// is left as it is, and registrations of the same bytes share them.
 ///
-/// Unpinning waits for the GPU and holds up other threads. So if it is dropped without `close`, the
-/// memory stays pinned, and `held` alive, until the GPUs have been idle for a second, or `trim`.
+/// Unpinning waits for the GPU and holds up other threads. So if it is dropped without `close`, our
+/// calls take the memory for pageable again, but it stays pinned, and `held` alive, until `trim`,
+/// any `close`, or a later registration or pinned allocation finds over `pinned_cache` of such
+/// memory.
 class STREAMCOPY_API registration {
  public:
   registration() noexcept;
@@ -31,10 +33,14 @@ class STREAMCOPY_API registration {
   /// graph uses the memory or a memory wait is pending.
   void close();
 
-  [[nodiscard]] bool closed() const noexcept { return !pins_; }
+  [[nodiscard]] bool closed() const noexcept;
 
  private:
   std::unique_ptr<detail::pin_set> pins_;
 };
+
+/// For memory that its owner is about to free, or has freed: ends every registration of it, waits
+/// for our calls that use it, and unpins it. False if a graph or a memory wait kept it pinned.
+[[nodiscard]] STREAMCOPY_API bool unregister(const void* data, std::size_t nbytes);
 
 }  // namespace streamcopy

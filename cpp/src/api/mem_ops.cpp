@@ -47,9 +47,10 @@ transfer queue_mem_ops(std::span<const mem_op> ops, stream_ref stream, owner hel
   call_terms terms{std::move(held), after, wait_depth::signal};
   return call.guard(terms, uses, [&] {
     if (has_wait) {
-      owner pending = register_wait();
+      owner pending = register_wait(wait_gate);
       if (!call.capturing() && waits == ended_by::program) call.timeline()->add_wait(pending);
       call.hold(std::move(pending));
+      if (waits == ended_by::program) call.hold(register_wait(unmapping_gate));
     }
     submit(call.handle());
     return false;

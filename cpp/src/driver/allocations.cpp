@@ -76,7 +76,7 @@ raw_memory allocate_host(std::size_t nbytes) {
 
 raw_memory map_host(std::size_t nbytes) {
   const int nearest = device_for_host_memory();
-  const auto node = location_of(CU_MEM_LOCATION_TYPE_HOST_NUMA, traits_of(nearest).host_node);
+  const auto node = location_of(CU_MEM_LOCATION_TYPE_HOST_NUMA, traits_of(nearest).host_node());
   std::vector access{access_from(node)};
   for (int device = 0; device < driver().device_count; ++device) {
     if (!traits_of(device).maps_host_memory) return allocate_host(nbytes);
@@ -116,11 +116,8 @@ void set_access(const raw_memory& memory, int device, bool allowed) {
 }
 
 void drain_device(int device) {
-  // The calls that are meant for this end other threads' captures. Freeing does not.
   const device_scope scope{device};
-  void* token = nullptr;
-  cu().MemHostAlloc(&token, std::size_t{1}, unsigned{CU_MEMHOSTALLOC_DEVICEMAP});
-  cu().MemFreeHost(token);
+  cu().CtxSynchronize();
 }
 
 driver_pool::driver_pool(int device) : device_{device} {

@@ -35,8 +35,8 @@ void free_device(const raw_memory& memory, int device);
 /// Mapped memory and pools ignore the contexts' peer access.
 void set_access(const raw_memory& memory, int device, bool allowed);
 
-/// Waits for all that a device's streams have queued, destroyed ones too, and spares captures. It
-/// holds up other threads, so it needs a `blocking_permit`.
+/// Waits for all that a device's streams have queued, destroyed ones too. It needs a
+/// `blocking_permit`, and ends any capture on the device, as every such call of the driver's does.
 void drain_device(int device);
 
 /// A stream-ordered pool that keeps its memory until it is trimmed. It is never destroyed.

@@ -23,17 +23,18 @@ device_traits read_traits(int device) {
     return driver().version >= first_driver && number(attribute) != 0;
   };
   constexpr int host_numa_mapping = 141;
-  const bool maps_host_memory = has(host_numa_mapping, 12090);
+  const int node = driver().version >= 12020 ? number(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID) : -1;
   return {.compute_major = number(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
           .compute_minor = number(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
           .multiprocessors = number(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-          .host_node = maps_host_memory ? std::max(number(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID), 0) : 0,
+          .nearest_node = node >= 0 ? std::optional{node} : std::nullopt,
           .has_pools = has(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED),
           .maps_device_memory = has(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED),
-          .maps_host_memory = maps_host_memory,
+          .maps_host_memory = has(host_numa_mapping, 12090),
           .reaches_pageable_memory = has(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS),
           .keeps_registered_addresses =
               has(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM),
+          .registers_read_only = has(CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED),
           .mem_ops = {has(CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS),
                       has(CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR),
                       has(CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES),

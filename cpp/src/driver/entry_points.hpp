@@ -18,13 +18,12 @@
   X(DeviceGetAttribute, 2000)               \
   X(DeviceCanAccessPeer, 4000)              \
   X(DevicePrimaryCtxRetain, 7000)           \
-  X(DevicePrimaryCtxGetState, 7000)         \
-  X(DeviceGetPCIBusId, 4010)                \
   X(CtxGetCurrent, 4000)                    \
   X(CtxSetCurrent, 4000)                    \
   X(CtxPushCurrent, 4000)                   \
   X(CtxPopCurrent, 4000)                    \
   X(CtxGetDevice, 2000)                     \
+  X(CtxSynchronize, 2000)                   \
   X(CtxGetId, 12000)                        \
   X(CtxEnablePeerAccess, 4000)              \
   X(CtxDisablePeerAccess, 4000)             \

@@ -1,6 +1,7 @@
 #include "driver/streams.hpp"
 
 #include "driver/api.hpp"
+#include "driver/wait_gate.hpp"
 #include "support/message.hpp"
 
 #include <streamcopy/testing.hpp>
@@ -37,12 +38,14 @@ testing::graph::graph(stream_ref stream, capture_mode mode) : stream_{stream} {
   const context_scope current{context_of(stream)};
   cu().StreamBeginCapture(stream.get(), modes.at(static_cast<std::size_t>(mode)));
   capturing_ = true;
+  ++known_captures;
 }
 
 testing::graph::~graph() { close(); }
 
 void testing::graph::finish() {
   if (!std::exchange(capturing_, false)) refuse("this capture has already ended");
+  --known_captures;
   const auto destroy = [](CUgraph unused) { cu().GraphDestroy.raw(unused); };
   const context_scope current{context_of(stream_)};
   CUgraph captured = nullptr;
@@ -61,6 +64,7 @@ void testing::graph::launch(stream_ref stream) const {
 }
 
 void testing::graph::close() noexcept {
+  if (capturing_) --known_captures;
   const auto* api = std::exchange(capturing_, false) ? cu_if_usable() : nullptr;
   CUgraph abandoned = nullptr;
   if (api != nullptr) api->StreamEndCapture.raw(stream_.get(), &abandoned);

@@ -2,6 +2,7 @@
 
 #include "driver/allocations.hpp"
 #include "driver/api.hpp"
+#include "driver/devices.hpp"
 #include "driver/pointers.hpp"
 #include "support/waiting.hpp"
 
@@ -15,7 +16,9 @@ namespace {
 
 std::atomic<bool> has_pins{false};
 std::atomic<std::size_t> boundaries{0};
-std::atomic<std::uint64_t> changes{0};  // To which ranges are usable.
+std::atomic<std::uint64_t> changes{0};
+std::atomic<std::size_t> programs_total{0};
+std::atomic<std::size_t> unclaimed_total{0};
 
 struct pin_table {
   std::mutex mutex;
@@ -32,9 +35,32 @@ std::size_t boundaries_of(const pin& entry) {
          (next != by_end.end() && next->second->begin == entry.end ? 1 : 0);
 }
 
+/// Under the lock. Runs `change` on an entry's claims.
+void change_claims(pin& entry, const auto& change) {
+  const bool was_claimed = !entry.claims.empty();
+  change(entry.claims);
+  if (was_claimed && entry.claims.empty()) unclaimed_total += entry.nbytes();
+  if (!was_claimed && !entry.claims.empty()) unclaimed_total -= entry.nbytes();
+  ++changes;
+}
+
+/// Under the lock. The stretch of claimed bytes that has `address`, or else an empty one.
+byte_span claimed_around(const pin& entry, std::uintptr_t address) {
+  byte_span joined;
+  for (const byte_span& each : entry.claims) {
+    if (joined.end >= entry.end || each.begin > std::max(joined.end, address)) break;
+    if (each.begin > joined.end) joined.begin = each.begin;
+    joined.end = std::max(joined.end, each.end);
+  }
+  if (joined.end <= address) return {};
+  return {std::max(joined.begin, entry.begin), std::min(joined.end, entry.end)};
+}
+
 void forget(const pin& gone) {
   const std::scoped_lock lock{pins().mutex};
   boundaries -= boundaries_of(gone);
+  if (gone.claims.empty()) unclaimed_total -= gone.nbytes();
+  if (gone.purpose == pinned_for::program) programs_total -= gone.nbytes();
   ++changes;
   pins().by_end.erase(gone.end);
   has_pins = !pins().by_end.empty();
@@ -45,11 +71,17 @@ void register_entry(pin& entry) {
   try {
     const auto& call = cu().MemHostRegister;
     auto* data = reinterpret_cast<void*>(entry.begin);
-    const std::size_t nbytes = entry.end - entry.begin;
+    const std::size_t nbytes = entry.nbytes();
     constexpr unsigned flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
     CUresult code = call.raw(data, nbytes, flags);
     // Linux pins neither a read-only mapping for writing, nor a shared one of a file on disk.
-    if (code == CUDA_ERROR_INVALID_VALUE || code == CUDA_ERROR_OPERATING_SYSTEM) {
+    const bool unwritable = code == CUDA_ERROR_INVALID_VALUE || code == CUDA_ERROR_OPERATING_SYSTEM;
+    if (unwritable && !traits_of(current_device()).registers_read_only) {
+      fail(code, call.name,
+           message("cannot pin the ", nbytes, " bytes at ", data, " for writing, and this device ",
+                   "pins nothing for reading only; leave them pageable"));
+    }
+    if (unwritable) {
       entry.read_only = true;
       code = call.raw(data, nbytes, flags | CU_MEMHOSTREGISTER_READ_ONLY);
     }
@@ -69,10 +101,20 @@ void register_entry(pin& entry) {
   ++changes;
 }
 
+/// Under the lock.
+void for_each_pin(byte_span within, const auto& visit) {
+  const auto& by_end = pins().by_end;
+  for (auto each = by_end.upper_bound(within.begin);
+       each != by_end.end() && each->second->begin < within.end; ++each) {
+    visit(each->second);
+  }
+}
+
 }  // namespace
 
-std::uintptr_t claim_pin(std::uintptr_t begin, std::uintptr_t end,
-                         const std::shared_ptr<const void>& held, std::vector<pin_ptr>& claimed) {
+std::uintptr_t claim_pin(byte_span next_part, const pin_request& asked,
+                         std::vector<pin_ptr>& claimed) {
+  auto [begin, end] = next_part;
   const device_scope scope{device_for_host_memory()};
   claimed.reserve(claimed.size() + 1);
   auto& [mutex, by_end] = pins();
@@ -80,8 +122,14 @@ std::uintptr_t claim_pin(std::uintptr_t begin, std::uintptr_t end,
   auto next = by_end.upper_bound(begin);
   for (backoff waiting; next != by_end.end() && next->second->begin <= begin;
        next = by_end.upper_bound(begin)) {
-    if (next->second->usable) {
-      ++claimed.emplace_back(next->second)->claims;
+    pin& found = *next->second;
+    if (found.usable && found.freed) {
+      refuse("memory that was freed is still pinned at ", at_offset(begin), ", since a graph or ",
+             "a memory wait used it; call trim() once that has ended");
+    }
+    if (found.usable) {
+      change_claims(found, [&](auto& claims) { claims.insert(asked.whole); });
+      claimed.push_back(next->second);
       return next->first;
     }
     lock.unlock();  // Another thread is pinning or unpinning it.
@@ -93,8 +141,11 @@ std::uintptr_t claim_pin(std::uintptr_t begin, std::uintptr_t end,
   if (first.kind == memory_kind::pinned) return std::max(first.end, begin + 1);
   if (first.kind != memory_kind::pageable) refuse("buffer is in device memory; pass host memory");
   if (const memory_facts last = look_up(end - 1); last.begin > begin) end = last.begin;
-  const pin_ptr entry = by_end[end] = std::make_shared<pin>(begin, end, held);
+  const pin_ptr entry = by_end[end] = std::make_shared<pin>(begin, end, asked.held, asked.purpose);
+  entry->claims.insert(asked.whole);
+  if (asked.purpose == pinned_for::program) programs_total += entry->nbytes();
   has_pins = true;
+  ++changes;
   boundaries += boundaries_of(*entry);
   lock.unlock();
   register_entry(*entry);
@@ -102,44 +153,64 @@ std::uintptr_t claim_pin(std::uintptr_t begin, std::uintptr_t end,
   return end;
 }
 
-void give_up_claim(pin& claimed) noexcept {
+void give_up_claim(pin& claimed, byte_span whole) noexcept {
   const std::scoped_lock lock{pins().mutex};
-  --claimed.claims;
+  change_claims(claimed, [&](auto& claims) { claims.extract(whole); });
+}
+
+void mark_as_freed(byte_span range) {
+  const std::scoped_lock lock{pins().mutex};
+  for_each_pin(range, [](const pin_ptr& each) {
+    if (each->purpose != pinned_for::program) return;
+    each->freed = true;
+    change_claims(*each, [](auto& claims) { claims.clear(); });
+  });
+}
+
+bool is_claimed(const pin& entry) {
+  const std::scoped_lock lock{pins().mutex};
+  return !entry.claims.empty();
 }
 
 bool has_other_claims(const pin& claimed) {
   const std::scoped_lock lock{pins().mutex};
-  return claimed.claims > 1;
+  return claimed.claims.size() > 1;
 }
 
-unpinning try_to_unpin(pin& claimed, std::size_t own_claims) {
+bool try_to_unpin(pin& entry) {
   std::unique_lock lock{pins().mutex};
-  if (claimed.claims > own_claims || !claimed.usable) return unpinning::claimed_by_others;
-  if (claimed.used_by_calls() || claimed.used_by_graphs()) return unpinning::in_use;
-  claimed.usable = false;
+  if (!entry.claims.empty() || !entry.usable || entry.used_by_calls() || entry.used_by_graphs()) {
+    return false;
+  }
+  entry.usable = false;
   ++changes;
   lock.unlock();
   try {
     const device_scope scope{device_for_host_memory()};
-    cu().MemHostUnregister(reinterpret_cast<void*>(claimed.begin));
+    cu().MemHostUnregister(reinterpret_cast<void*>(entry.begin));
   } catch (const std::exception&) {
     lock.lock();
-    claimed.usable = true;
+    entry.usable = true;
     ++changes;
     throw;
   }
-  forget(claimed);
-  return unpinning::done;
+  forget(entry);
+  return true;
 }
 
-std::vector<pin_ptr> unclaimed_pins() {
+std::vector<pin_ptr> unclaimed_pins(byte_span within) {
   std::vector<pin_ptr> found;
+  if (unclaimed_total == 0) return found;
   const std::scoped_lock lock{pins().mutex};
-  for (const auto& [end, each] : pins().by_end) {
-    if (each->claims == 0) found.push_back(each);
-  }
+  for_each_pin(within, [&](const pin_ptr& each) {
+    if (each->claims.empty()) found.push_back(each);
+  });
   return found;
 }
+
+std::size_t unclaimed_bytes() noexcept { return unclaimed_total; }
+std::size_t registered_bytes() noexcept { return programs_total; }
+std::uint64_t pin_changes() noexcept { return changes; }
 
 pinned_span use_pins(registration_uses& uses, std::uintptr_t address, std::size_t nbytes,
                      bool writes) {
@@ -148,13 +219,20 @@ pinned_span use_pins(registration_uses& uses, std::uintptr_t address, std::size_
   const auto& by_end = pins().by_end;
   const auto first = by_end.upper_bound(address);
   if (first == by_end.end() || first->second->begin > address) return {};
-  pinned_span span{pinned_span::state::pinned, first->second->begin, first->second->begin};
+  pinned_span span{pinned_span::state::pinned, address, address};
   auto last = first;
-  for (; span.end < address + nbytes; span.end = (last++)->first) {
-    if (last == by_end.end() || last->second->begin != span.end || !last->second->usable ||
-        (writes && last->second->read_only)) {
+  for (; span.end < address + nbytes; ++last) {
+    if (last == by_end.end()) return {pinned_span::state::unusable};
+    const pin& entry = *last->second;
+    // A graph treats pageable memory in the same way, but the pin must outlast it.
+    const byte_span part =
+        uses.for_graph ? byte_span{entry.begin, entry.end} : claimed_around(entry, span.end);
+    if (entry.begin > span.end || part.end <= span.end || !entry.usable || entry.freed ||
+        (writes && entry.read_only)) {
       return {pinned_span::state::unusable};
     }
+    span.begin = std::min(span.begin, part.begin);
+    span.end = part.end;
   }
   span.has_boundaries = std::next(first) != last;
   uses.crosses_boundaries = uses.crosses_boundaries || span.has_boundaries;

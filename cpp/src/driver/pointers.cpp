@@ -45,14 +45,18 @@ memory_facts inspect(intent use, std::uintptr_t address, std::size_t nbytes, ope
   if (address == 0) refuse(name, " is a null address with ", nbytes, " bytes; pass real memory");
   if (address + nbytes < address)
     refuse(name, " has ", nbytes, " bytes, more than memory can hold");
+  const std::uint64_t changes = pin_changes();
   const pinned_span ours = use_pins(use.registered, address, nbytes, use.writes);
   if (ours.found == pinned_span::state::unusable) return {.partly_pinned = true};
   memory_facts facts = look_up(address);
-  if (ours.has_boundaries) {  // A kernel crosses them only if the device's addresses are the
-                              // host's.
+  if (ours.found == pinned_span::state::pinned) {
     facts.begin = ours.begin;
     facts.end = ours.end;
-    facts.mapped = facts.mapped && facts.device_offset == 0;
+    // A kernel crosses a boundary only if the device's addresses are the host's.
+    facts.mapped = facts.mapped && (!ours.has_boundaries || facts.device_offset == 0);
+  } else if (facts.kind == memory_kind::pinned && pin_changes() != changes) {
+    // It may be a pin of ours that came meanwhile, which this call would not keep from going.
+    return inspect(use, address, nbytes, name, on_device);
   }
   if (facts.kind == memory_kind::pageable) {
     if (!on_device) return facts;

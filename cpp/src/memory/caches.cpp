@@ -1,6 +1,6 @@
 #include "memory/caches.hpp"
 
-#include "driver/devices.hpp"
+#include "driver/context.hpp"
 #include "driver/wait_gate.hpp"
 #include "support/config.hpp"
 #include "support/message.hpp"
@@ -86,19 +86,6 @@ void cache::enlist() { immortal<janitor>().add(this); }
 
 void empty_caches(freeing how) {
   for (cache* each : immortal<janitor>().all()) each->empty(how);
-}
-
-bool when_idle(const std::function<void()>& free) {
-  static clock::time_point last_asked;  // Only the janitor calls this.
-  static clock::time_point idle_since;
-  const activity seen = recent_activity();
-  const clock::time_point now = clock::now();
-  const bool watched = now - std::exchange(last_asked, now) < 1s;
-  if (!watched || seen != activity::idle || !newest_fences().empty()) idle_since = now;
-  if (now - idle_since > 800ms) {
-    if (const blocking_permit permit; permit) free();
-  }
-  return seen != activity::unknown;
 }
 
 void tidy_soon() noexcept {

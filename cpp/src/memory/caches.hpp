@@ -12,7 +12,7 @@
 namespace streamcopy::detail {
 
 enum class freeing : std::uint8_t {
-  quiet,     ///< Only what frees without waiting for the GPU.
+  quiet,     ///< Only what is mapped, which frees without waiting for the GPU.
   blocking,  ///< All. The caller has a `blocking_permit`.
 };
 
@@ -50,10 +50,6 @@ class cache : immovable {
 };
 
 void empty_caches(freeing how);
-
-/// For `cache::tidy`: runs `free`, which may block, if the GPUs have been idle for about a second.
-/// Returns whether to ask again.
-bool when_idle(const std::function<void()>& free);
 
 /// Call it when memory has become idle. It calls no CUDA function, and is cheap.
 void tidy_soon() noexcept;

@@ -25,10 +25,10 @@ class pinned_source {
 
   static raw_memory obtain(std::size_t nbytes) {
     if (nbytes < arena::exact_from_bytes || !keeps_addresses()) return map_host(nbytes);
-    const auto pages = map_touched_pages(nbytes);
+    const auto pages = map_touched_pages(nbytes, traits_of(device_for_host_memory()).nearest_node);
     if (!pages) return {};
     try {
-      auto pinned = std::make_unique<pin_set>(pages.get(), nbytes, pages);
+      auto pinned = std::make_unique<pin_set>(pages.get(), nbytes, pages, pinned_for::pool);
       const std::scoped_lock lock{registered().first};
       registered().second[pages.get()] = std::move(pinned);
       return {pages.get(), nbytes};
@@ -50,7 +50,7 @@ class pinned_source {
     found = {};
     // If that fails, it is tried again as for any dropped registration.
     destroy_relaxed(
-        [&] { unpin_unclaimed(address_of(slab.base), address_of(slab.base) + slab.nbytes); });
+        [&] { unpin_unclaimed({address_of(slab.base), address_of(slab.base) + slab.nbytes}); });
   }
 
  private:
@@ -67,6 +67,7 @@ class pinned_source {
 };
 
 struct pageable_source {
+  using without_the_driver = void;
   static constexpr bool tidied = true;
 
   static raw_memory obtain(std::size_t nbytes) {
@@ -95,14 +96,7 @@ class host_cache final : public cache {
   }
 
   void empty(freeing how) override { pool.shrink_to(0, how); }
-  bool tidy() override {
-    const std::size_t limit = configured(Limit);
-    if (pool.tidy(limit)) return true;
-    // What is left was registered, or the driver could not map it.
-    return pool.idle_bytes() > limit && pool.slabs().has_unused() && when_idle([&] {
-             pool.shrink_to(pool.slabs().taken_bytes() + limit, freeing::blocking);
-           });
-  }
+  bool tidy() override { return pool.tidy(configured(Limit)); }
 
  private:
   /// Sizes that keep growing never fit what is cached, so it must not pile up behind them.
@@ -151,13 +145,14 @@ bool is_own_pinned(std::uintptr_t address, std::size_t nbytes) {
          nbytes <= address_of(slab.base) + slab.nbytes - address;
 }
 
-std::size_t pinned_bytes() { return pinned().pool.slabs().capacity_bytes(); }
+std::size_t pinned_bytes() { return pinned().pool.slabs().capacity_bytes() + registered_bytes(); }
 
 }  // namespace detail
 
 std::shared_ptr<std::byte> allocate_pinned(std::size_t nbytes) {
   using namespace detail;
   static_cast<void>(driver());  // Even an empty allocation reports a missing driver or a fork.
+  keep_unclaimed_pins_bounded();
   return nbytes > 0 ? share(allocate_pinned_block(nbytes)) : nullptr;
 }
 

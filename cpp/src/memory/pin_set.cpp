@@ -8,11 +8,17 @@
 #include "sync/background.hpp"
 
 #include <streamcopy/device.hpp>
+#include <streamcopy/error.hpp>
 #include <streamcopy/registration.hpp>
+
+#include <algorithm>
 
 namespace streamcopy {
 namespace detail {
 namespace {
+
+// What has ended or was destroyed takes a moment to pass through the background threads.
+constexpr std::chrono::milliseconds grace{500};
 
 class dropped_pins final : public cache {
  public:
@@ -21,91 +27,129 @@ class dropped_pins final : public cache {
   void empty(freeing how) override {
     if (how == freeing::blocking) unpin_unclaimed();
   }
-
-  bool tidy() override {
-    return !unclaimed_pins().empty() && when_idle([] { unpin_unclaimed(); });
-  }
 };
 
-[[noreturn]] void refuse_behind_wait() {
-  refuse("unpinning waits for the GPU, and a memory wait or a stall is pending; close the ",
-         "registration after that has ended, or drop it");
+/// Unpins what nobody claims, as our calls let go of it, until `enough`. It gives up while a memory
+/// wait is pending, and leaves what graphs use.
+template <class Enough>
+void unpin_until(byte_span within, Enough enough) {
+  for (backoff waiting; !enough(); waiting.pause()) {
+    const relaxed_mode relaxed;
+    collect_all();
+    const blocking_permit permit;
+    if (!permit || !unpin_unclaimed(within)) return;
+  }
 }
 
 }  // namespace
 
-void unpin_unclaimed(std::uintptr_t begin, std::uintptr_t end) {
-  for (const pin_ptr& each : unclaimed_pins()) {
-    if (each->end <= begin || each->begin >= end) continue;
-    if (try_to_unpin(*each, 0) == unpinning::done) release_later({&each->held, 1});
+bool unpin_unclaimed(byte_span within) {
+  bool in_use = false;
+  for (const pin_ptr& each : unclaimed_pins(within)) {
+    if (try_to_unpin(*each)) release_later({&each->held, 1});
+    in_use = in_use || (each->used_by_calls() && !each->used_by_graphs());
   }
+  return in_use;
 }
 
-pin_set::pin_set(const void* data, std::size_t nbytes, owner held) : held_{std::move(held)} {
-  const std::uintptr_t begin = address_of(data);
-  const std::uintptr_t end = begin + nbytes;
-  if (nbytes > 0 && (data == nullptr || end < begin)) {
+void keep_unclaimed_pins_bounded() {
+  unpin_until({0, UINTPTR_MAX},
+              [] { return unclaimed_bytes() <= configured(setting::pinned_cache); });
+}
+
+pin_set::pin_set(const void* data, std::size_t nbytes, owner held, pinned_for purpose)
+    : range_{address_of(data), address_of(data) + nbytes}, held_{std::move(held)} {
+  if (nbytes > 0 && (data == nullptr || range_.end < range_.begin)) {
     refuse("buffer has ", nbytes, " bytes at the address ", data, "; pass real memory");
   }
   immortal<dropped_pins>();
-  const std::size_t chunk_bytes = configured(setting::register_chunk);
   try {
-    interrupt_poll interrupt;
-    for (std::uintptr_t at = begin; at < end; interrupt()) {
-      at = claim_pin(at, at + std::min(chunk_bytes, end - at), held_, claimed_);
-    }
+    claim({range_, held_, purpose});
+    if (purpose == pinned_for::program) keep_unclaimed_pins_bounded();
   } catch (...) {
     give_up();
     destroy_relaxed([&] {
-      if (const blocking_permit permit; permit) unpin_unclaimed(begin, end);
+      if (const blocking_permit permit; permit) unpin_unclaimed(range_);
     });
     throw;
   }
 }
 
-void pin_set::give_up() noexcept {
-  if (claimed_.empty() || forked_after_use()) return;
-  for (const pin_ptr& each : std::exchange(claimed_, {})) give_up_claim(*each);
-  tidy_soon();
+void pin_set::claim(const pin_request& asked) {
+  const std::size_t chunk_bytes = configured(setting::register_chunk);
+  bool has_made_room = asked.purpose != pinned_for::program;  // The pool does that itself.
+  interrupt_poll interrupt;
+  for (std::uintptr_t at = range_.begin; at < range_.end; interrupt()) {
+    try {
+      at = claim_pin({at, at + std::min(chunk_bytes, range_.end - at)}, asked, claimed_);
+    } catch (const out_of_memory&) {
+      if (std::exchange(has_made_room, true) || !trim()) throw;
+    }
+  }
 }
 
-void pin_set::wait_until_unused(const pin& claimed) const {
+void pin_set::give_up() noexcept {
+  if (forked_after_use()) return;
+  for (const pin_ptr& each : std::exchange(claimed_, {})) give_up_claim(*each, range_);
+}
+
+bool pin_set::ended() const noexcept {
+  return std::ranges::any_of(claimed_, [](const pin_ptr& each) { return each->freed.load(); });
+}
+
+/// A call may have begun before this was made, or under another claim, so it waits for all.
+void pin_set::wait_until_unused() const {
   const relaxed_mode relaxed;
-  // What has ended or was destroyed takes a moment to pass through the background threads.
-  constexpr std::chrono::milliseconds grace{500};
-  for (backoff waiting; !has_other_claims(claimed); waiting.pause()) {
+  const auto is_left_to_a_graph = [](const pin_ptr& each) {
+    return each->used_by_graphs() && !has_other_claims(*each);
+  };
+  std::vector<fence> calls = newest_fences();
+  for (backoff waiting;; waiting.pause()) {
     collect_all();
-    if (!claimed.used_by_calls() && !claimed.used_by_graphs() && !wait_is_pending()) return;
+    std::erase_if(calls, [](const fence& each) { return !each.pending(); });
+    const bool in_graph = std::ranges::any_of(claimed_, is_left_to_a_graph);
+    if (calls.empty() && !in_graph && !wait_is_pending()) return;
     if (waiting.waited() < grace) continue;
-    if (claimed.used_by_graphs()) {
+    if (in_graph) {
       refuse("a graph copies from or to this memory; destroy the graph before you close the ",
              "registration, or drop that");
     }
-    if (wait_is_pending()) refuse_behind_wait();
+    if (wait_is_pending()) {
+      refuse("unpinning waits for the GPU, and a memory wait or a stall is pending; close the ",
+             "registration after that has ended, or drop it");
+    }
   }
 }
 
 void pin_set::close() {
   static_cast<void>(driver());
-  for (const pin_ptr& each : claimed_) wait_until_unused(*each);  // So that all or none go.
-  while (!claimed_.empty()) {
-    pin& last = *claimed_.back();
-    wait_until_unused(last);
-    const blocking_permit permit;
-    if (!permit && !has_other_claims(last)) continue;
-    const unpinning outcome = permit ? try_to_unpin(last, 1) : unpinning::claimed_by_others;
-    if (outcome == unpinning::in_use) continue;
-    if (outcome == unpinning::claimed_by_others) {
-      give_up_claim(last);
-      tidy_soon();
-    } else {
-      last.held.reset();
+  if (range_.begin == range_.end) return;
+  wait_until_unused();
+  const std::vector<pin_ptr> own = claimed_;
+  give_up();
+  // Here and not on the release thread, so that the caller may free the memory on the next line.
+  for (backoff waiting; const pin_ptr& each : own) {
+    for (; each->used_by_calls() && !is_claimed(*each) && !wait_is_pending(); waiting.pause()) {
+      const relaxed_mode relaxed;
+      collect_all();
     }
-    claimed_.pop_back();
+    if (const blocking_permit permit; permit && try_to_unpin(*each)) each->held.reset();
   }
+  if (const blocking_permit permit; permit) unpin_unclaimed();
 }
 
 }  // namespace detail
+
+using namespace detail;
+
+bool unregister(const void* data, std::size_t nbytes) {
+  const byte_span range{address_of(data), address_of(data) + nbytes};
+  mark_as_freed(range);
+  const auto gone = [&] { return unclaimed_pins(range).empty(); };
+  for (backoff waiting; !gone() && waiting.waited() < grace; waiting.pause())
+    unpin_until(range, gone);
+  return gone();
+}
 
 registration::registration() noexcept = default;
 registration::registration(registration&&) noexcept = default;
@@ -113,11 +157,13 @@ registration& registration::operator=(registration&&) noexcept = default;
 registration::~registration() = default;
 
 registration::registration(const void* data, std::size_t nbytes, owner held)
-    : pins_{std::make_unique<detail::pin_set>(data, nbytes, std::move(held))} {}
+    : pins_{std::make_unique<pin_set>(data, nbytes, std::move(held), pinned_for::program)} {}
 
 void registration::close() {
   if (pins_) pins_->close();
   pins_.reset();
 }
+
+bool registration::closed() const noexcept { return !pins_ || pins_->ended(); }
 
 }  // namespace streamcopy

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "driver/wait_gate.hpp"
 #include "memory/arena.hpp"
 #include "memory/caches.hpp"
 #include "support/block.hpp"
@@ -29,11 +30,14 @@ class slab_pool : immovable, public block_source {
     return slab.base != nullptr ? lend(slabs_.add(slab, nbytes)) : block{};
   }
 
-  /// Gives back unused slabs until it has at most `most_bytes`, or none that `how` allows.
-  void shrink_to(std::size_t most_bytes, freeing how) {
+  /// Gives back unused slabs until it has at most `most_bytes`, or none that `how` allows. False if
+  /// a memory wait kept it from that.
+  bool shrink_to(std::size_t most_bytes, freeing how) {
     while (slabs_.capacity_bytes() > most_bytes && driver_usable()) {
+      const blocking_permit permit{unmapping_gate};
+      if (!permit && !requires { typename Source::without_the_driver; }) return false;
       const auto slab = slabs_.remove_unused(how == freeing::quiet);
-      if (!slab) return;
+      if (!slab) break;
       try {
         source_.release(*slab);
       } catch (const std::exception&) {
@@ -41,13 +45,14 @@ class slab_pool : immovable, public block_source {
         throw;
       }
     }
+    return true;
   }
 
   /// For `cache::tidy`.
   bool tidy(std::size_t most_idle_bytes) {
     const std::size_t needed = peak_.turn(slabs_.taken_bytes());
-    shrink_to(needed + most_idle_bytes, freeing::quiet);
-    return needed > slabs_.taken_bytes() && idle_bytes() > most_idle_bytes;
+    const bool shrunk = shrink_to(needed + most_idle_bytes, freeing::quiet);
+    return (!shrunk || needed > slabs_.taken_bytes()) && idle_bytes() > most_idle_bytes;
   }
 
   [[nodiscard]] arena& slabs() noexcept { return slabs_; }

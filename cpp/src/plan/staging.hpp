@@ -54,7 +54,8 @@ inline void refuse_partly_pinned(staging chosen, const memory_facts& dst, const 
                                  const operand_names& names) {
   if (!dst.partly_pinned && !(src.partly_pinned && chosen == staging::none)) return;
   refuse(dst.partly_pinned ? names.dst : names.src, " is only partly registered with CUDA, or ",
-         "only for reading, which a graph cannot copy; register all of it, or none");
+         "only for reading, which a graph cannot copy; register all of it, or else none and call "
+         "trim()");
 }
 
 }  // namespace streamcopy::detail

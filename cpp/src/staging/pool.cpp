@@ -22,7 +22,7 @@ std::atomic<std::size_t> claimed_bytes{0};  // Includes slabs that are being pin
 /// Only mapped memory can be asked for on a given node.
 bool has_several_nodes() {
   static const bool more_than_one = ::access("/sys/devices/system/node/node1", F_OK) == 0;
-  return more_than_one || traits_of(current_device()).host_node > 0;
+  return more_than_one || traits_of(current_device()).host_node() > 0;
 }
 
 /// Pins within the budget, which is what bounds this cache.
@@ -77,7 +77,7 @@ class staging_cache final : public cache {
   }
 
   slab_pool<budgeted_source>& pool_of(int device) {
-    return pools_[static_cast<std::size_t>(traits_of(device).host_node) % pools_.size()];
+    return pools_[static_cast<std::size_t>(traits_of(device).host_node()) % pools_.size()];
   }
 
  private:

@@ -4,9 +4,11 @@
 #include "support/waiting.hpp"
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <system_error>
 #include <thread>
@@ -19,10 +21,23 @@ constexpr std::size_t stripe_bytes = 16 * huge_page_bytes;
 constexpr int populate_write = 23;  // Linux 5.14
 constexpr int collapse = 25;        // Linux 6.1
 
+/// It is only a wish, so a failure is ignored.
+void prefer_node(std::byte* first, std::size_t nbytes, int node) noexcept {
+  constexpr int preferred = 1;  // MPOL_PREFERRED
+  constexpr std::size_t bits = 8 * sizeof(unsigned long);
+  std::array<unsigned long, 16> nodes{};
+  int own_policy = 0;
+  syscall(SYS_get_mempolicy, &own_policy, nullptr, 0, nullptr, 0);
+  if (own_policy != 0 || node / bits >= nodes.size()) return;
+  nodes[node / bits] = 1UL << (node % bits);
+  syscall(SYS_mbind, first, nbytes, preferred, nodes.data(), nodes.size() * bits, 0);
+}
+
 /// Each stripe is an object of its own, so that the threads share no lock.
-bool fill_stripe(std::byte* first, std::size_t nbytes) noexcept {
+bool fill_stripe(std::byte* first, std::size_t nbytes, std::optional<int> node) noexcept {
   constexpr int flags = MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED;
   if (mmap(first, nbytes, PROT_READ | PROT_WRITE, flags, -1, 0) == MAP_FAILED) return false;
+  if (node) prefer_node(first, nbytes, *node);
   const auto touch_every = [&](std::size_t step) {
     for (std::size_t at = 0; at < nbytes; at += step)
       static_cast<volatile std::byte*>(first)[at] = {};
@@ -37,7 +52,7 @@ bool fill_stripe(std::byte* first, std::size_t nbytes) noexcept {
 
 }  // namespace
 
-std::shared_ptr<std::byte> map_touched_pages(std::size_t nbytes) {
+std::shared_ptr<std::byte> map_touched_pages(std::size_t nbytes, std::optional<int> node) {
   if (nbytes > available_host_bytes()) return {};  // Touching would wake the out-of-memory killer.
   const std::size_t reach = nbytes + huge_page_bytes;
   void* reserved =
@@ -54,7 +69,7 @@ std::shared_ptr<std::byte> map_touched_pages(std::size_t nbytes) {
   const auto fill_next = [&] {
     const std::size_t at = next.fetch_add(stripe_bytes);
     if (at >= nbytes || failed) return false;
-    if (!fill_stripe(pages.get() + at, std::min(stripe_bytes, nbytes - at))) failed = true;
+    if (!fill_stripe(pages.get() + at, std::min(stripe_bytes, nbytes - at), node)) failed = true;
     return true;
   };
   const cpu_set_t cpus = process_cpus();

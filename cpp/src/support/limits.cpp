@@ -42,6 +42,10 @@ std::optional<std::size_t> room_in(const fs::path& group) {
     const auto nbytes = entry_in(group / "memory.stat", unified ? cached : "total_" + cached);
     used -= std::min(used, nbytes.value_or(0));
   }
+  // Names and inodes, which a pass over a data set leaves by the million.
+  std::size_t kernels = entry_in(group / "memory.stat", "slab_reclaimable").value_or(0);
+  if (!unified) std::ifstream{group / "memory.kmem.usage_in_bytes"} >> kernels;
+  used -= std::min(used, kernels);
   return limit - std::min(used, limit);
 }
 

@@ -12,7 +12,7 @@ namespace streamcopy::detail {
 [[nodiscard]] std::optional<std::size_t> cpu_quota(const std::filesystem::path& membership,
                                                    const std::filesystem::path& mount);
 
-/// The same for the bytes that they have left, counting their page cache as free.
+/// The same for the bytes that they have left, counting the kernel's caches as free.
 [[nodiscard]] std::optional<std::size_t> memory_room(const std::filesystem::path& membership,
                                                      const std::filesystem::path& mount);
 
@@ -21,7 +21,9 @@ namespace streamcopy::detail {
 
 /// Whole huge pages, where Linux has them, that several threads have touched. A forked child shares
 /// them, as it does the driver's pinned memory: private ones would all be copied by each fork. Null
-/// if that much memory is not available.
-[[nodiscard]] std::shared_ptr<std::byte> map_touched_pages(std::size_t nbytes);
+/// if that much memory is not available. They are on `node`, unless that is full or the thread has
+/// a NUMA policy of its own.
+[[nodiscard]] std::shared_ptr<std::byte> map_touched_pages(std::size_t nbytes,
+                                                           std::optional<int> node);
 
 }  // namespace streamcopy::detail

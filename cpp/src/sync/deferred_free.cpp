@@ -1,6 +1,7 @@
 #include "sync/deferred_free.hpp"
 
 #include "driver/allocations.hpp"
+#include "driver/wait_gate.hpp"
 #include "support/config.hpp"
 #include "support/waiting.hpp"
 #include "sync/background.hpp"
@@ -199,6 +200,10 @@ void drain_consumers() {
   try {
     std::set<int> devices;
     for (const entry& each : waiting) devices.insert(each.late->consumer.device);
+    const auto captures = [](int device) {
+      return known_captures > 0 || is_capturing(stream_ref::from_integer(0), device);
+    };
+    if (std::ranges::any_of(devices, captures)) return deferred().put_back(waiting);
     for (const int device : devices) drain_device(device);
   } catch (const std::exception&) {
     deferred().put_back(waiting);

@@ -40,7 +40,7 @@ bool record_deferred_events();
 [[nodiscard]] bool too_much_is_stranded();
 
 /// Frees what waits for consumers' streams, by waiting for their devices. It needs a
-/// `blocking_permit`.
+/// `blocking_permit`. That would end a capture, so it keeps the memory if it knows of one.
 void drain_consumers();
 
 }  // namespace streamcopy::detail

@@ -45,6 +45,7 @@ captured_event::captured_event(stream_handle on) : capture{capture_id_of(on)}, s
 stream_call::stream_call(stream_ref stream, std::optional<int> device) : stream_{stream} {
   identify(device);
   if (capturing()) relaxed_.emplace();
+  if (capturing()) capture_.emplace();
   registered.for_graph = capturing();
 }
 

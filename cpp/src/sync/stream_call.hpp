@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver/pins.hpp"
+#include "driver/wait_gate.hpp"
 #include "sync/buffer_state.hpp"
 
 namespace streamcopy::detail {
@@ -95,6 +96,7 @@ class stream_call : immovable {
   int device_{};
   std::optional<context_scope> entered_;
   std::optional<relaxed_mode> relaxed_;
+  std::optional<known_capture> capture_;
   timeline_ptr timeline_;
   holdings attached_;
   owner_list held_;

@@ -1,5 +1,6 @@
 #include "api/python_call.hpp"
 
+#include "interop/movable_memory.hpp"
 #include "runtime/python.hpp"
 
 #include <algorithm>
@@ -64,6 +65,7 @@ void python_call::add(operand& used, use how) {
   }
   if (used.deferred()) used.finish(chosen, orders_producers(), how == use::read);
   if (how == use::write) used.require_writable();
+  if (!used.on_device) check_watched_memory(used.data, 1);
   const std::size_t first = held_.size();
   held_.add(used.object);
   if (used.lease) held_.add(used.lease);

@@ -1,5 +1,6 @@
 #include "api/module.hpp"
 #include "api/python_call.hpp"
+#include "interop/movable_memory.hpp"
 
 namespace bindings {
 namespace {
@@ -24,7 +25,10 @@ py::object register_buffer(py::handle buffer) {
     first += std::min<std::ptrdiff_t>(reach, 0);
     nbytes += static_cast<std::size_t>(std::abs(reach));
   }
+  check_watched_memory(first, nbytes);
+  const auto watch = invoke(imported("streamcopy._interop.registered_tensors", "watch"), buffer);
   held_objects held;
+  held.add(watch);
   held.add(buffer);
   if (given.lease) held.add(given.lease);
   try {
@@ -40,7 +44,6 @@ py::object register_buffer(py::handle buffer) {
 void close_registration(py::handle object) {
   auto& self = registration_type::self(object);
   if (self.closing) raise(PyExc_ValueError, "another thread is closing this registration");
-  if (self.pinned.closed()) return;
   sc::registration pinned = std::move(self.pinned);
   self.closing = true;
   try {
@@ -69,10 +72,14 @@ void bind_registrations(py::module_& module) {
   registration_type::property(
       "closed",
       [](const registration_object& self) { return self.pinned.closed() && !self.closing; },
-      "Whether `close` has succeeded.");
+      "Whether `close` has succeeded, or its owner has freed the memory.");
   registration_type::property(
       "nbytes", [](const registration_object& self) { return self.nbytes; },
       "The size of the range, from the buffer's lowest byte to its highest.");
+  module.def("watch_memory", watch_memory);
+  module.def("unregister", [](std::uintptr_t address, std::size_t nbytes) {
+    return without_gil([&] { return sc::unregister(reinterpret_cast<void*>(address), nbytes); });
+  });
   define<register_buffer>(module, "register(buffer)",
                           "Pin host memory in place, and hold it, until the result is closed.");
 }

@@ -1,5 +1,5 @@
 #include "api/module.hpp"
-#include "interop/streams.hpp"
+#include "interop/libraries.hpp"
 
 #include <pybind11/stl.h>
 
@@ -47,7 +47,10 @@ void bind_settings(py::module_& module) {
              });
 }
 
-py::object trim() { return py::bool_{without_gil(sc::trim)}; }
+py::object trim() {
+  // Waiting for the GPU would end the capture.
+  return py::bool_{!capturing_stream() && without_gil(sc::trim)};
+}
 
 py::object warm_up(py::handle device) {
   const auto refusal = without_gil([on = device_or_current(device)] { return sc::warm_up(on); });

@@ -23,10 +23,11 @@ std::optional<python_stream> device_array::home() const {
   return home_;
 }
 
-stream_owner_ptr device_array::owner_of(const python_stream& stream) {
+stream_owner_ptr device_array::owner_of(const python_stream& stream, bool named_by_consumer) {
   const bool at_home = stream.handle == home_.handle && home_.owner;
   if (at_home && home_owner_) return home_owner_;
-  if (auto known = owner_in_library(stream.handle, device())) return *std::move(known);
+  if (auto known = owner_in_library(stream.handle, device(), named_by_consumer))
+    return *std::move(known);
   if (!at_home) return stream.owner ? std::make_shared<python_stream_owner>(stream) : nullptr;
   auto made = std::make_shared<python_stream_owner>(home_);
   if (!home_owner_) home_owner_ = std::move(made);  // Another thread may have been first.
@@ -46,7 +47,7 @@ void device_array::hand_over(const python_stream& stream, bool guessed) {
 
 sc::owner device_array::lend(const std::optional<python_stream>& stream) {
   std::optional<sc::consumer> to;
-  if (stream) to = {stream->handle, owner_of(*stream)};
+  if (stream) to = {stream->handle, owner_of(*stream, true)};
   auto home_owner = sc::forked_after_use() ? nullptr : owner_of(home_);
   return without_gil([&] { return memory_.lend(to, std::move(home_owner)); });
 }

@@ -43,7 +43,8 @@ class device_array : immovable {
   void finalize() noexcept;
 
  private:
-  [[nodiscard]] stream_owner_ptr owner_of(const python_stream& stream);
+  [[nodiscard]] stream_owner_ptr owner_of(const python_stream& stream,
+                                          bool named_by_consumer = false);
 
   sc::buffer memory_;
   array_type type_;

@@ -107,12 +107,14 @@ sc::stream_owner::state python_stream_owner::ask() const noexcept {
   }
 }
 
-std::optional<stream_owner_ptr> owner_in_library(sc::stream_ref handle, int device) {
+std::optional<stream_owner_ptr> owner_in_library(sc::stream_ref handle, int device,
+                                                 bool named_by_consumer) {
   static auto* const lasting = new std::unordered_set<sc::stream_handle>;
   static py::handle ask;
   if (lasting->contains(handle.get())) return sc::stream_owner::lasting();
   if (handle.is_default() || sc::is_own_stream(handle)) return stream_owner_ptr{};
-  auto answer = invoke(helper(ask, "owner_of"), py::int_{handle.integer()}, py::int_{device});
+  auto answer = invoke(helper(ask, "owner_of"), py::int_{handle.integer()}, py::int_{device},
+                       py::bool_{named_by_consumer});
   if (answer.is_none()) return {};
   if (answer.ptr() != Py_True) {
     return std::make_shared<python_stream_owner>(python_stream{handle, std::move(answer)});

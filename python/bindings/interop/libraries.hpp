@@ -18,7 +18,8 @@ class type_traits {
   [[nodiscard]] py::handle is_negated() const { return field(3); }
   [[nodiscard]] py::handle unnamed_stream() const { return field(4); }
   [[nodiscard]] py::handle watch() const { return field(5); }
-  [[nodiscard]] py::handle stream_attribute() const { return field(6); }
+  [[nodiscard]] py::handle stream_handle() const { return field(6); }
+  [[nodiscard]] py::handle describe() const { return field(7); }
 
  private:
   /// Null for `None`.
@@ -58,7 +59,9 @@ class python_stream_owner final : public sc::stream_owner {
 using stream_owner_ptr = std::shared_ptr<const sc::stream_owner>;
 
 /// A handle's owner, by the library that it belongs to. It is null for a stream that needs
-/// no owner, and missing for one that no library knows.
-[[nodiscard]] std::optional<stream_owner_ptr> owner_in_library(sc::stream_ref handle, int device);
+/// no owner, and missing for one that no library knows. `named_by_consumer` says that the calling
+/// Python code has given it to `__dlpack__`.
+[[nodiscard]] std::optional<stream_owner_ptr> owner_in_library(sc::stream_ref handle, int device,
+                                                               bool named_by_consumer);
 
 }  // namespace bindings

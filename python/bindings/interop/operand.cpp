@@ -20,8 +20,8 @@ operand::operand(py::handle given, operand_name given_name)
     read_range(*this, way);
   } else if (PyTuple_Check(way.ptr())) {
     read_attributes(*this, PyTuple_GET_ITEM(way.ptr(), 0), PyTuple_GET_ITEM(way.ptr(), 1));
-  } else {
-    read_by_dlpack_functions(*this, traits);
+  } else if (!read_by_dlpack_functions(*this, traits) && traits.describe()) {
+    read_description(*this, traits);
   }
 }
 
@@ -44,7 +44,6 @@ void operand::finish(sc::stream_ref stream, bool ordered, bool is_source) {
   }
   read_only = read_only || answer[1].cast<bool>();
   if (answer[2].cast<bool>() && type.dtype.itemsize() == 1) type.dtype = byte_dtype();
-  if (!answer[3].is_none()) lease = py::make_tuple(lease, answer[3]);
 }
 
 void operand::set_strides(const std::int64_t* given, std::int64_t scale) {

@@ -54,6 +54,7 @@ void read_capsule(operand& into, py::object capsule);
 bool read_by_dlpack_functions(operand& into, const type_traits& traits);
 void read_array_interface(operand& into, const type_traits& traits);
 void read_range(operand& into, py::handle address_and_size);
+void read_description(operand& into, const type_traits& traits);
 void read_attributes(operand& into, py::handle attributes, py::handle current_stream);
 
 /// Throws unless the two have one dtype and shape, or one is plain bytes. The core compares sizes.

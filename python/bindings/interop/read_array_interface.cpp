@@ -71,6 +71,20 @@ void read_range(operand& into, py::handle address_and_size) {
   if (!single_device()) into.device = without_gil([&] { return sc::device_of_address(into.data); });
 }
 
+void read_description(operand& into, const type_traits& traits) {
+  const auto values = invoke(traits.describe(), into.object, py::str{message(into.name)});
+  const auto value = [&](Py_ssize_t i) { return py::handle{PyTuple_GET_ITEM(values.ptr(), i)}; };
+  into.data = reinterpret_cast<void*>(to_unsigned(value(0), into.name));
+  into.type = to_array_type(value(1), value(2));
+  read_strides(into, value(3));
+  into.lease = share(value(4));
+  into.device = to_device_number(value(5));
+  if (!into.device) return;
+  into.on_device = true;
+  into.producer = to_unsigned(value(6), {"stream"});
+  into.current_in = library_id::torch;
+}
+
 void read_attributes(operand& into, py::handle attributes, py::handle current_stream) {
   static const py::handle ptr = interned("ptr");
   const auto values = invoke(attributes, into.object);

@@ -103,10 +103,10 @@ python_stream to_stream(py::handle object) {
   if (const auto* ours = stream_type::from(object)) return {*ours->stream, share(object)};
   if (PyLong_CheckExact(object.ptr())) return python_stream::bare(to_handle(object));
   const type_traits traits{object};
-  const py::handle shortcut = traits.stream_attribute();
-  if (auto answer = optional_attribute(object, shortcut ? shortcut : protocol)) {
+  const py::handle getter = traits.stream_handle();
+  if (auto answer = getter ? invoke(getter, object) : optional_attribute(object, protocol)) {
     auto result =
-        python_stream::bare(shortcut ? to_handle(answer) : handle_from_protocol(std::move(answer)));
+        python_stream::bare(getter ? to_handle(answer) : handle_from_protocol(std::move(answer)));
     if (!result.handle.is_default()) result.owner = share(object);
     return result;
   }

@@ -21,7 +21,6 @@ _ALL: tuple[Library, ...] = (
     pandas.Pandas(),
     polars.Polars(),
 )
-_WITH_STREAMS = _ALL[:3]
 _WITH_CURRENT_STREAMS = _ALL[:2]
 _UNKNOWN = Library()
 
@@ -37,8 +36,9 @@ def library_of(kind: type) -> Library:
 
 
 def traits_of(kind: type) -> Traits:
-    if torch.is_stream(kind):
-        return Traits(stream_attribute="cuda_stream")
+    for each in _WITH_CURRENT_STREAMS:
+        if getter := each.handle_getter(kind):
+            return Traits(stream_handle=getter)
     return library_of(kind).traits(kind)
 
 
@@ -64,9 +64,10 @@ def stream_scopes(device: int, side: bool) -> list[AbstractContextManager[object
     ]
 
 
-def owner_of(handle: int, device: int) -> object:
+def owner_of(handle: int, device: int, named_by_consumer: bool) -> object:
     """True for a stream that is never destroyed, the object that keeps another, or None."""
-    for each in _WITH_STREAMS:
+    for each in _WITH_CURRENT_STREAMS:
         if each.module in sys.modules and (owner := each.owner_of(handle, device)) is not None:
             return owner
-    return None
+    consumer = sys._getframe().f_back if named_by_consumer else None
+    return consumer and (jax.is_own_code(consumer) or None)

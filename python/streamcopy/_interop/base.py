@@ -19,8 +19,11 @@ class Traits(NamedTuple):
     """What an array interface with no stream means."""
     watch: Callable[[Any, str], tuple[object, Callable[[], int], object]] | None = None
     """For `prepare`: gives the storage, what returns its address, and a view of the array."""
-    stream_attribute: str | None = None
-    """For a stream's type: where its handle is, if that is quicker than `__cuda_stream__`."""
+    stream_handle: Callable[[Any], int] | None = None
+    """For a stream's type: gives its handle, in place of `__cuda_stream__`."""
+    describe: Callable[[Any, str], tuple[Any, ...]] | None = None
+    """For a tensor without DLPack's C functions: gives the address, shape, dtype, strides in bytes,
+    storage, and the device and its current stream or None for both."""
 
 
 class Maker(NamedTuple):
@@ -57,10 +60,6 @@ class Library:
     def traits(self, kind: type) -> Traits:
         return Traits(getattr(kind, "__dlpack_c_exchange_api__", None) or True)
 
-    def prepare(self, thing: Any, name: str) -> tuple[Any, object]:
-        """What to export in its place, and anything else to hold."""
-        return thing, None
-
     def has_missing(self, thing: Any) -> bool:
         """Whether it has entries with no value, which NumPy would turn into NaN."""
         return False
@@ -96,6 +95,10 @@ class Library:
     def stream_scope(self, device: int, side: bool) -> AbstractContextManager[object]:
         """Makes the stream that is current here, or else a side stream, current on any thread."""
         raise NotImplementedError
+
+    def handle_getter(self, kind: type) -> Callable[[Any], int] | None:
+        """For one of its stream types. Older versions have no `__cuda_stream__`."""
+        return None
 
     def owner_of(self, handle: int, device: int) -> object:
         return None

@@ -89,6 +89,13 @@ class CuPy(Library):
         choose = _side_stream if side else sys.modules["cupy"].cuda.get_current_stream
         return _using(device, choose(device))
 
+    def handle_getter(self, kind: type) -> Callable[[Any], int] | None:
+        cuda = getattr(sys.modules.get("cupy"), "cuda", None)
+        streams = getattr(cuda, "Stream", ()), getattr(cuda, "ExternalStream", ())
+        if not issubclass(kind, streams) or hasattr(kind, "__cuda_stream__"):
+            return None
+        return lambda stream: stream.ptr or _default_handle()
+
     def owner_of(self, handle: int, device: int) -> object:
         current = self.current_stream(device)
         return current[1] if current and current[0] == handle else None

@@ -1,6 +1,7 @@
 import importlib
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from streamcopy._interop.base import Library, Maker, Traits
@@ -20,6 +21,11 @@ def _maker(wrap: Any) -> Maker:
 def _loaded(name: str) -> Any:
     """None unless JAX has been imported that far."""
     return getattr(sys.modules.get("jax"), name, None)
+
+
+def is_own_code(frame: FrameType) -> bool:
+    """The streams that JAX names to a DLPack producer live as long as its backend."""
+    return str(frame.f_globals.get("__name__")).startswith("jax.")
 
 
 def pytree_parts(node: object) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
@@ -73,7 +79,6 @@ def replace_with_copies(arrays: list[Any]) -> bool:
 
 
 class Jax(Library):
-    module = "jax._src.xla_bridge"
     packages = ("jax.", "jaxlib.")
     immutable = True
     unordered = None  # It would take -1 for a stream handle.
@@ -94,14 +99,3 @@ class Jax(Library):
 
     def device_maker(self, device: int) -> Maker:
         return _maker(sys.modules["jax"].numpy.from_dlpack)
-
-    def owner_of(self, handle: int, device: int) -> object:
-        """It names a few streams in turn to DLPack producers. They live as long as its backend."""
-        try:
-            if not sys.modules[self.module].backends_are_initialized():
-                return None
-            gpus = sys.modules["jax"].local_devices(backend="gpu")
-            turns = (each.get_stream_for_external_ready_events() for each in gpus * 16)
-            return handle in turns or None
-        except (AttributeError, RuntimeError):  # It is still being imported, or has no GPU.
-            return None

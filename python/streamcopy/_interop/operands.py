@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from streamcopy._interop import library_of
 
 _DLPACK_DEVICE_TYPES = (2, 13)
+_REFUSALS = (BufferError, TypeError, ValueError, NotImplementedError)
 
 
 class Export(NamedTuple):
@@ -19,7 +20,6 @@ class Export(NamedTuple):
     """A NumPy array or a DLPack capsule."""
     read_only: bool = False
     untyped: bool = False
-    also_held: object = None
 
 
 def export(thing: Any, name: str, stream: int, ordered: bool, is_source: bool) -> Export:
@@ -32,24 +32,37 @@ def export(thing: Any, name: str, stream: int, ordered: bool, is_source: bool) -
     library = library_of(type(thing))
     if library.has_missing(thing):
         raise ValueError(f"{name} has missing values; fill them in or drop them first")
+    refusals: list[Exception] = []
     if hasattr(thing, "__dlpack__") and not isinstance(thing, type):
-        plain, also_held = library.prepare(thing, name)
         try:
-            capsule = _capsule(plain, stream if ordered else library.unordered)
-        except (BufferError, TypeError) as error:
-            if is_source and hasattr(thing, "__array__"):
-                with suppress(TypeError, ValueError):  # Such as Arrow's booleans, which are bits.
-                    return Export(_to_numbers(thing, name))
-            raise TypeError(f"{name} cannot be exported through DLPack: {error}") from error
-        return Export(capsule, library.immutable, library.untyped, also_held)
-    if _has_buffer(thing):
-        return Export(_from_buffer(thing, name))
-    if is_source:
+            capsule = _capsule(thing, stream if ordered else library.unordered)
+            return Export(capsule, library.immutable, library.untyped)
+        except _REFUSALS as error:
+            refusals.append(TypeError(f"{name} cannot be exported through DLPack: {error}"))
+            if _is_on_a_gpu(thing):  # NumPy would bring it to the host.
+                raise refusals[0] from error
+    try:
+        if _has_buffer(thing):
+            return Export(_from_buffer(thing, name))
+    except _REFUSALS as error:
+        refusals.append(error)
+    if is_source and not refusals:
         return Export(_to_numbers(thing, name))
+    if is_source and hasattr(thing, "__array__"):
+        with suppress(*_REFUSALS):  # Such as Arrow's booleans, which are bits.
+            return Export(_to_numbers(thing, name))
+    if refusals:
+        raise refusals[0]
     raise TypeError(
         f"{name} is a {type(thing).__name__}; pass an object with the buffer protocol, "
         "DLPack or __cuda_array_interface__"
     )
+
+
+def _is_on_a_gpu(thing: Any) -> bool:
+    with suppress(*_REFUSALS):
+        return thing.__dlpack_device__()[0] in _DLPACK_DEVICE_TYPES
+    return False
 
 
 def _capsule(thing: Any, stream: int | None) -> object:

@@ -1,13 +1,14 @@
 import copy
 import functools
 import importlib
+import operator
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import FrameType
 from typing import Any
 
 from streamcopy._interop.base import Library, Maker, Traits
+from streamcopy._interop.torch_internals import coo_parts, empty_on, shortcuts
 
 
 class Torch(Library):
@@ -17,19 +18,14 @@ class Torch(Library):
         return is_tensor_type(kind)
 
     def traits(self, kind: Any) -> Traits:
-        # Without the C functions it takes DLPack: its array interface refuses `requires_grad`.
         return Traits(
             reader=getattr(kind, "__dlpack_c_exchange_api__", None) or False,
             storage=kind.untyped_storage,
             unwrap=_unwrap if has_own_dispatch(kind) else None,
             is_negated=kind.is_neg,
             watch=_watch,
+            describe=_describe,
         )
-
-    def prepare(self, thing: Any, name: str) -> tuple[Any, object]:
-        tensor = _unwrap(thing, name)
-        check_memory(tensor, name)
-        return tensor.detach(), tensor.untyped_storage()
 
     def alias(self, array: Any, copies: bool) -> Any:
         if type(array) is sys.modules["torch"].Tensor:
@@ -55,15 +51,14 @@ class Torch(Library):
         torch = sys.modules["torch"]
         if not torch.cuda.is_initialized():
             torch.cuda.init()
-        # What compiled models allocate with. It skips the dispatcher, which takes as long again.
-        empty = torch._C._dynamo.guards._empty_strided_cuda
-        if device != torch._C._cuda_getDevice():
-            empty = functools.partial(_empty_on, device)
-        return _device_maker(empty, torch._C._cuda_getCurrentRawStream(device))
+        quick = shortcuts()
+        empty = quick.empty_on_current_device
+        if device != quick.current_device():
+            empty = functools.partial(empty_on, device)
+        return _device_maker(empty, quick.current_handle(device))
 
     def stream_getter(self) -> Callable[[int], Any] | None:
-        torch = sys.modules["torch"]
-        return torch._C._cuda_getCurrentRawStream if _uses_cuda(torch) else None
+        return shortcuts().current_handle if _uses_cuda(sys.modules["torch"]) else None
 
     def current_stream(self, device: int) -> tuple[int, object] | None:
         getter = self.stream_getter()
@@ -76,12 +71,18 @@ class Torch(Library):
         )
         return scope
 
+    def handle_getter(self, kind: type) -> Callable[[Any], int] | None:
+        torch = sys.modules.get("torch")
+        if issubclass(kind, getattr(getattr(torch, "cuda", None), "Stream", ())):
+            return operator.attrgetter("cuda_stream")
+        return _handle_of if issubclass(kind, getattr(torch, "Stream", ())) else None
+
     def owner_of(self, handle: int, device: int) -> object:
         """PyTorch never destroys a stream of its own. An external one has its handle for an id."""
         torch = sys.modules["torch"]
         if self.current_stream(device) != (handle, None):
             return None
-        return torch._C._cuda_getCurrentStream(device)[0] != handle or None
+        return torch.cuda.current_stream(device).stream_id != handle or None
 
 
 def is_tensor_type(kind: type) -> bool:
@@ -114,8 +115,33 @@ def _device_maker(empty: Any, stream: int) -> Maker:
     return Maker("PyTorch", _dtype_of, True, None, empty, address, stream)
 
 
-def _empty_on(device: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> object:
-    return sys.modules["torch"].empty_strided(shape, strides, dtype=dtype, device=f"cuda:{device}")
+def _handle_of(stream: Any) -> int:
+    """For a `torch.Stream`, which may be of any kind of device."""
+    if stream.device.type != "cuda":
+        raise TypeError(f"stream is on {stream.device}; pass a CUDA stream")
+    fields = {each: getattr(stream, each) for each in ("stream_id", "device_index", "device_type")}
+    return int(sys.modules["torch"].cuda.Stream(**fields).cuda_stream)
+
+
+def _describe(thing: Any, name: str) -> tuple[Any, ...]:
+    """Its array interface refuses `requires_grad`. Its `__dlpack__` has no float8 up to version
+    2.9, and needs the tensor's device to be current."""
+    tensor, torch = _unwrap(thing, name), sys.modules["torch"]
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(f"{name} is no dense array in memory; pass its values")
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise TypeError(f"{name} is on {tensor.device}; move it to the host or to a CUDA device")
+    check_memory(tensor, name)
+    device, size = tensor.get_device() if tensor.is_cuda else None, tensor.itemsize
+    return (
+        tensor.data_ptr(),
+        tuple(tensor.shape),
+        tensor.dtype,
+        [size * each for each in tensor.stride()],
+        tensor.untyped_storage(),
+        device,
+        None if device is None else shortcuts().current_handle(device),
+    )
 
 
 def _from_numpy(array: Any) -> object:
@@ -151,8 +177,9 @@ def dense_parts(tensor: Any) -> tuple[dict[str, Any], Callable[..., Any]] | None
     if hasattr(kind, "__tensor_flatten__"):
         return _wrapped_parts(tensor)
     if layout is torch.sparse_coo:
-        parts = {"indices()": tensor._indices(), "values()": tensor._values()}
-        join = functools.partial(torch.sparse_coo_tensor, is_coalesced=tensor.is_coalesced())
+        indices, values, is_coalesced = coo_parts(tensor)
+        parts = {"indices()": indices, "values()": values}
+        join = functools.partial(torch.sparse_coo_tensor, is_coalesced=is_coalesced)
     elif layout in (torch.sparse_csr, torch.sparse_bsr, torch.sparse_csc, torch.sparse_bsc):
         by_rows = layout in (torch.sparse_csr, torch.sparse_bsr)
         names = ("crow_indices", "col_indices") if by_rows else ("ccol_indices", "row_indices")
@@ -162,20 +189,6 @@ def dense_parts(tensor: Any) -> tuple[dict[str, Any], Callable[..., Any]] | None
         return None
     shape = tensor.shape
     return parts, lambda *parts: join(*parts, shape, device=parts[0].device, check_invariants=False)
-
-
-def pytree_parts(node: object) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
-    """The members of a type that is registered as a pytree, and what makes one from others."""
-    registry = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {})
-    if not (rules := registry.get(type(node))):
-        return None
-    members, context = rules.flatten_fn(node)
-    return list(members), lambda others: rules.unflatten_fn(others, context)
-
-
-def is_in_persistent_loader(frame: FrameType) -> bool:
-    in_loader = frame.f_globals.get("__name__") == "torch.utils.data.dataloader"
-    return in_loader and getattr(frame.f_locals.get("self"), "_persistent_workers", False)
 
 
 def is_collective_result(kind: type) -> bool:
@@ -198,10 +211,6 @@ def _watch(tensor: Any, name: str) -> tuple[object, Callable[[], int], object]:
     plain = _unwrap(tensor, name)
     storage = plain.untyped_storage()
     return storage, storage.data_ptr, plain.detach()
-
-
-def is_stream(kind: type) -> bool:
-    return kind.__module__ == "torch.cuda.streams" and hasattr(kind, "cuda_stream")
 
 
 def check_memory(tensor: Any, name: str) -> None:

@@ -16,7 +16,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from streamcopy import _core
-from streamcopy._interop import stream_scopes, torch
+from streamcopy._interop import stream_scopes, torch_internals
 from streamcopy._tree.skeleton import Skeleton
 
 PATIENCE_S = 2.0
@@ -110,7 +110,7 @@ class Feeder(threading.Thread):
     def _is_in_persistent_loader(self) -> bool:
         frame = sys._current_frames().get(self.ident or 0) if self.is_alive() else None
         frames = traceback.walk_stack(frame) if frame else ()
-        return any(torch.is_in_persistent_loader(each) for each, _ in frames)
+        return any(torch_internals.is_in_persistent_loader(each) for each, _ in frames)
 
     def cpu_time(self) -> float:
         return time.clock_gettime(self._clock)

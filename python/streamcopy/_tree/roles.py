@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from streamcopy._interop import jax, torch
+from streamcopy._interop import jax, torch, torch_internals
 from streamcopy._tree import movers, tensors
 from streamcopy._tree.containers import (
     Opened,
@@ -113,7 +113,7 @@ def _open_text(node: Any, skeleton: Skeleton) -> Opened:
 
 
 def _open_registered(node: object) -> Opened | None:
-    parts = torch.pytree_parts(node) or jax.pytree_parts(node)
+    parts = torch_internals.pytree_parts(node) or jax.pytree_parts(node)
     return Opened(*parts) if parts else None
 
 

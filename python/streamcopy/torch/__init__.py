@@ -1,20 +1,24 @@
 """`add_rows` in place of PyTorch's CUDA `scatter_add` and `index_add`, where it gains."""
 
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from streamcopy._interop import torch_internals
 from streamcopy._types import CudaError
 from streamcopy.torch import _aten_rows
 
 __all__ = ["disable", "enable", "enabled"]
 
-_KEY = "CUDA"
+_KEY = torch.DispatchKey.CUDA
+# Ours sits just above the CUDA kernel, and not in its place. So it passes a call on to whichever is
+# there at the time, and PyTorch can go on switching its own.
+_ABOVE = torch.DispatchKey.BackendSelect
 _LEAST_ELEMENTS = 1 << 23  # Below this, aten has finished before a kernel in Python has begun.
+_LEAST_DETERMINISTIC = 1
 
 _lock = threading.RLock()
 _library: Any = None
@@ -25,8 +29,7 @@ _blocks = 0
 def _kernel(name: str) -> Callable[..., Any]:
     packet, _, overload = name.partition(".")
     operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-    aten = torch.library.get_kernel(operator, _KEY).call_boxed
-    deterministic = torch._C._get_deterministic_algorithms
+    aten, deterministic = operator.redispatch, torch_internals.shortcuts().is_deterministic
     scatters = name.startswith("scatter")
     find = _aten_rows.of_scatter_add if scatters else _aten_rows.of_index_add
     in_place = name.endswith("_")
@@ -41,32 +44,29 @@ def _kernel(name: str) -> Callable[..., Any]:
             return None
 
     def kernel(keys: Any, self: Any, dim: int, index: Any, src: Any, **options: Any) -> Any:
-        if (index if scatters else src).numel() >= _LEAST_ELEMENTS or deterministic():
+        keys = keys.remove(_ABOVE)
+        if keys.highestPriorityTypeId() == _KEY and (index if scatters else src).numel() >= (
+            _LEAST_DETERMINISTIC if deterministic() else _LEAST_ELEMENTS
+        ):
             result = ours(self, dim, index, src, **options)
             if result is not None:
                 return result
         return aten(keys, self, dim, index, src, **options)
 
-    torch._dynamo.eval_frame.skip_code(kernel.__code__)
-    return kernel
+    return torch_internals.unseen_by_dynamo(kernel)
 
 
 def _update() -> None:
     global _library
-    has_cuda = torch._C._dispatch_has_kernel_for_dispatch_key("aten::scatter_add.out", _KEY)
-    wanted = (_switched_on or _blocks > 0) and has_cuda and torch.version.hip is None
+    wanted = (_switched_on or _blocks > 0) and torch.version.cuda and not torch.version.hip
     if wanted and _library is None:
-        if not hasattr(torch.library, "get_kernel"):
-            raise RuntimeError(f"this needs PyTorch 2.9 or later, but found {torch.__version__}")
         names = [op + form for op in ("scatter_add", "index_add") for form in ("", "_", ".out")]
         kernels = {name: _kernel(name) for name in names}
         _library = torch.library.Library("aten", "IMPL")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name, kernel in kernels.items():
-                _library.impl(name, kernel, _KEY, with_keyset=True)
+        for name, kernel in kernels.items():
+            _library.impl(name, kernel, _ABOVE.name, with_keyset=True)
     elif not wanted and _library is not None:
-        _library._destroy()
+        torch_internals.destroy(_library)
         _library = None
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from streamcopy import _core
+from streamcopy._interop.torch_internals import shortcuts
 
 _TYPES = {
     getattr(torch, name): number
@@ -64,20 +65,27 @@ def _row_major_strides(shape: Sequence[int]) -> list[int]:
     return strides
 
 
+def _aliases(one: Any, other: Any) -> bool:
+    return one.untyped_storage() is other.untyped_storage()
+
+
 def _may_write(dst: Any, self: Any, index: Any, src: Any) -> bool:
     """aten has its own errors for shared memory, and resizes an `out` of another shape."""
-    aliases = torch._C._is_alias_of
-    if aliases(dst, src) or aliases(dst, index) or 0 in dst.stride():
+    if _aliases(dst, src) or _aliases(dst, index) or 0 in dst.stride():
         return False
     return dst is self or (
         (dst.shape, dst.dtype, dst.device) == (self.shape, self.dtype, self.device)
-        and not aliases(dst, self)
-        and not torch._C._is_cow_tensor(dst)
+        and not _aliases(dst, self)
+        and not shortcuts().is_copy_on_write(dst)
     )
 
 
 def _current_stream(device: int) -> int:
-    return int(torch._C._cuda_getCurrentRawStream(device))
+    return int(shortcuts().current_handle(device))
+
+
+def _from_the_start(index: Any, count: int) -> Any:
+    return index.add(index < 0, alpha=count)
 
 
 def add(
@@ -103,7 +111,7 @@ def add(
         or dtype not in _TYPES
         or index.dtype not in (torch.int64, torch.int32)
         or not device == src.get_device() == index.get_device()
-        or any(map(torch._C._is_cow_tensor, (self, index, src)))
+        or any(map(shortcuts().is_copy_on_write, (self, index, src)))
         or (dst is not None and not _may_write(dst, self, index, src))
     ):
         return None
@@ -112,13 +120,17 @@ def add(
         dst = self.clone(memory_format=torch.contiguous_format)
     elif dst is not self:
         dst.copy_(self)
+    deterministic, index_stride = shortcuts().is_deterministic(), rows.index_stride
+    if deterministic:  # aten then counts a negative index from the end.
+        index = _from_the_start(index.as_strided([rows.entries], [index_stride]), self.shape[dim])
+        index_stride = 1
     size, index_size = dtype.itemsize, index.dtype.itemsize
     _core.add_like_aten(
         (dst.data_ptr(), dst.shape[dim], strides[dim] * size, width),
         (src.data_ptr(), rows.entries, src.stride(dim) * size, width),
-        (index.data_ptr(), rows.entries, rows.index_stride * index_size, index_size),
+        (index.data_ptr(), rows.entries, index_stride * index_size, index_size),
         _TYPES[dtype],
         _current_stream(device),
-        torch._C._get_deterministic_algorithms(),
+        deterministic,
     )
     return dst

@@ -1,0 +1,205 @@
+"""Older versions of other libraries, and versions without the private names that we use."""
+
+import re
+import sys
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import pytest
+
+import streamcopy as sc
+from streamcopy._interop import torch_internals
+from streamcopy.testing import stall
+from support import driver
+from support.basics import MIB, TESTS, drain, eventually, pinned_filled, run_script, values_in
+from support.memory import DLPackOnly
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch", reason="needs PyTorch")
+
+
+def test_only_one_file_uses_pytorchs_private_names():
+    private = re.compile(r"\b(torch|jax|cupy|_library|tensor|storage)\._[a-zA-Z]")
+    package = TESTS.parent / "python" / "streamcopy"
+    users = [each.name for each in package.rglob("*.py") if private.search(each.read_text())]
+    assert users == ["torch_internals.py"]
+
+
+def test_a_stream_of_cupy_13_is_a_stream_and_frees_its_arrays(monkeypatch, stream, settled):
+    class Stream:
+        def __init__(self):
+            with driver.primary_context():
+                self.ptr = driver.create_stream()
+
+    current = Stream()
+    cuda = SimpleNamespace(Stream=Stream, get_current_stream=lambda _: current)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
+    source, before = pinned_filled(MIB, 1), sc.stats().device_in_use
+    with stall(current):
+        device = sc.to_device(source, current)
+        source[:] = 7
+    assert values_in(device) == {7}
+    sc.device_empty(MIB, stream=stream).__dlpack__(stream=current.ptr)
+    del device
+    eventually(lambda: sc.stats().device_in_use <= before)
+
+
+@pytest.mark.gpu
+def test_each_of_pytorchs_stream_types_is_a_stream(torch):
+    class Own(torch.cuda.Stream):
+        pass
+
+    for each in torch.Stream("cuda"), Own():
+        source = pinned_filled(64, 1)
+        with stall(each):
+            device = sc.to_device(source, each)
+            source[:] = 7
+        each.synchronize()
+        assert values_in(device) == {7}
+
+
+def test_a_stream_of_another_kind_of_device_is_refused(torch):
+    with pytest.raises(TypeError, match=r"stream is on cpu.*; pass a CUDA stream"):
+        sc.to_device(b"a", torch.Stream(stream_id=0, device_index=0, device_type=0))
+
+
+def test_the_stream_that_jax_names_frees_its_arrays(stream, settled):
+    consumer, theirs = ModuleType("jax._src.dlpack"), driver.create_stream()
+    exec("def take(array, stream): return array.__dlpack__(stream=stream)", vars(consumer))
+    before = sc.stats().device_in_use
+    consumer.take(sc.device_empty(MIB, stream=stream), theirs)
+    eventually(lambda: sc.stats().device_in_use <= before)
+
+
+@pytest.fixture
+def older(torch):
+    """A tensor class as up to PyTorch 2.9, whose `__dlpack__` is of no use to us."""
+
+    class Older(torch.Tensor):
+        __dlpack_c_exchange_api__ = None
+
+        def __dlpack__(self, **_):
+            raise BufferError("the wrong device is current")
+
+    return lambda tensor: tensor.as_subclass(Older)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "bfloat16", "bool", "complex64"])
+def test_a_tensor_without_dlpacks_c_functions_is_read(dtype, older, torch):
+    values = torch.arange(6.0).view(2, 3).to(getattr(torch, dtype))
+    result = older(torch.zeros_like(values))
+    sc.copy(result.T, sc.to_device(older(values).T))
+    assert torch.equal(result.view(torch.uint8), values.view(torch.uint8))
+
+
+def test_such_a_tensor_that_is_no_dense_array_is_refused(older, torch):
+    with pytest.raises(TypeError, match="src is on meta"):
+        sc.to_device(older(torch.ones(1, device="meta")))
+    with pytest.raises(ValueError, match="lazily conjugated"):
+        sc.to_device(older(torch.ones(1, dtype=torch.cfloat)).conj())
+
+
+@pytest.mark.gpu
+def test_such_a_tensor_follows_the_current_stream(older, torch, other):
+    result = pinned_filled(64, 0)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        tensor = older(torch.zeros(64, dtype=torch.uint8, device="cuda").add_(0))
+        with stall(side):
+            tensor.add_(7)
+            sc.copy(result, tensor, other)
+    drain(other)
+    assert set(result.tolist()) == {7}
+
+
+@pytest.mark.parametrize("error", [BufferError, TypeError, ValueError, NotImplementedError])
+@pytest.mark.parametrize("method", ["__dlpack__", "__dlpack_device__"])
+def test_when_a_host_objects_dlpack_refuses_the_next_protocol_is_tried(method, error):
+    def refuse(*_, **__):
+        raise error("not for a slice")
+
+    column = type("Column", (DLPackOnly,), {method: refuse, "__array__": lambda *_, **__: ones})
+    ones, device = np.ones(3), sc.to_device(b"\7")
+    assert values_in(sc.to_device(column(ones))) == {1}
+    refusing = {"__dlpack__": refuse, "__dlpack_device__": lambda _: (1, 0), method: refuse}
+    sc.copy(raw := type("Raw", (bytearray,), refusing)(1), device)
+    assert raw == b"\7"
+    if method == "__dlpack__":
+        with pytest.raises(TypeError, match="cannot be exported through DLPack: not for a slice"):
+            sc.to_device(column(device))
+
+
+def test_a_sliced_tensor_column_of_arrow():
+    arrow = pytest.importorskip("pyarrow", reason="needs PyArrow")
+    plain = arrow.FixedShapeTensorArray.from_numpy_ndarray(np.arange(8.0).reshape(4, 2))
+    try:
+        expected = np.asarray(plain[1:]).astype(float)
+    except (TypeError, ValueError):
+        pytest.skip("this PyArrow gives NumPy no numbers")
+    assert sc.to_host(sc.to_device(plain[1:])).tolist() == expected.tolist()
+
+
+@pytest.mark.gpu
+def test_everything_works_without_pytorchs_private_functions():
+    script = """
+        import torch
+        from streamcopy._interop import torch_internals
+        torch_internals._find = lambda path: None
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            source = pinned_filled(64, 1)
+            sc.to_device(source, like="torch").float()
+            with stall(side):
+                tensor = sc.to_device(source, like="torch")
+                source[:] = 7
+            src, dst = torch.ones(1 << 16, 128, device="cuda"), torch.zeros(1, 128, device="cuda")
+            with sc.torch.enabled():
+                dst.index_add_(0, torch.zeros(len(src), dtype=torch.int64, device="cuda"), src)
+            print(tensor.unique().tolist(), dst.unique().tolist())
+    """
+    assert run_script(script) == "[7] [65536.0]"
+
+
+def test_each_private_function_has_a_public_one_in_its_place(torch, monkeypatch):
+    monkeypatch.setattr(torch_internals, "_find", lambda _: None)
+    monkeypatch.setattr(torch, "empty_strided", lambda *given, **options: (*given, options))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(
+        torch.cuda, "current_stream", lambda at: SimpleNamespace(cuda_stream=at or 8)
+    )
+    public = torch_internals.Shortcuts(torch)
+    options = {"dtype": torch.int8, "device": torch.device("cuda")}
+    assert public.empty_on_current_device((2,), (1,), torch.int8) == ((2,), (1,), options)
+    assert (public.current_device(), public.current_handle(5), public.current_handle(-1)) == (
+        3,
+        5,
+        8,
+    )
+    assert (public.is_deterministic(), public.is_copy_on_write(torch.ones(1))) == (False, False)
+    assert torch_internals.unseen_by_dynamo(lambda: 4)() == 4
+
+
+def test_private_methods_have_public_ones_in_their_place(torch):
+    class Storage:
+        def share_memory_(self):
+            return "shared"
+
+    sparse = torch.sparse_coo_tensor([[1, 1]], [1.0, 2.0], check_invariants=True)
+    indices, values, _ = torch_internals.coo_parts(SimpleNamespace(coalesce=sparse.coalesce))
+    assert (indices.tolist(), values.tolist()) == ([[1]], [3])
+    undo = torch_internals.around_sharing(storage := Storage(), lambda share: f"safely {share()}")
+    assert storage.share_memory_() == "safely shared"
+    undo()
+    torch_internals.destroy(object())
+    assert storage.share_memory_() == "shared"
+
+
+def test_a_pytree_that_cannot_be_looked_up_is_warned_of(torch, monkeypatch):
+    class Box:
+        def __init__(self, held):
+            self.held = held
+
+    torch.utils._pytree.register_pytree_node(Box, lambda box: ([box.held], None), lambda *_: None)
+    monkeypatch.delattr(torch.utils._pytree, "SUPPORTED_NODES")
+    with pytest.warns(UserWarning, match="tree is a Box"):
+        sc.to_device_tree(Box(np.ones(1)))
