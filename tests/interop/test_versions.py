@@ -95,7 +95,7 @@ def test_a_tensor_without_dlpacks_c_functions_is_read(dtype, older, torch):
 
 
 def test_such_a_tensor_that_is_no_dense_array_is_refused(older, torch):
-    with pytest.raises(TypeError, match="src is on meta"):
+    with pytest.raises(TypeError, match="it is on meta"):
         sc.to_device(older(torch.ones(1, device="meta")))
     with pytest.raises(ValueError, match="lazily conjugated"):
         sc.to_device(older(torch.ones(1, dtype=torch.cfloat)).conj())

@@ -130,7 +130,9 @@ def _describe(thing: Any, name: str) -> tuple[Any, ...]:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{name} is no dense array in memory; pass its values")
     if not (tensor.is_cuda or tensor.is_cpu):
-        raise TypeError(f"{name} is on {tensor.device}; move it to the host or to a CUDA device")
+        raise TypeError(
+            f"{name} is no dense array in host or CUDA memory: it is on {tensor.device}"
+        )
     check_memory(tensor, name)
     device, size = tensor.get_device() if tensor.is_cuda else None, tensor.itemsize
     return (
