@@ -78,14 +78,15 @@ def test_adding(case, dtype, race, note):
     note(f"{name}, {route}: errors of " + ", ".join(f"{each:.1e}" for each in errors.values()))
 
 
-@pytest.mark.parametrize("case", ["small", "no rows", "taken"])
+@pytest.mark.parametrize("case", ["small", "no rows", "taken", "taken, few rows"])
 def test_the_override(case, race):
     torch = peer("PyTorch").torch
     count = 16 if case == "small" else sc.torch._LEAST_ELEMENTS // 128
-    dst, src, index = operands(torch, count, 128, count, "uniform", torch.float32)
+    dst_rows = count // 64 if case.endswith("few rows") else count
+    dst, src, index = operands(torch, count, 128, dst_rows, "uniform", torch.float32)
     index = index[:, None].expand_as(src)
     call = partial(dst.scatter_add_, 0, index.contiguous() if case == "no rows" else index, src)
     trials = {OURS: trial(torch, call, True, sc.torch.enabled), "aten": trial(torch, call, True)}
-    target = Target("aten", 1, 0 if case == "taken" else 5e-6)
+    target = Target("aten", 1, 5e-6)
     name = f"overridden scatter_add_, {case} (PyTorch {torch.__version__})"
     race(Workload(name, src.nbytes, lambda: trials, target))

@@ -3,6 +3,8 @@
 import os
 import re
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from ctypes.util import find_library
 from pathlib import Path
 
@@ -107,6 +109,21 @@ def test_an_upload_that_runs_far_ahead_of_the_stream_arrives_intact(stream):
     source = random_bytes(64 * MIB + 5)[1:]
     with stall(stream, timeout=60):
         device = sc.to_device(source, stream)
+    assert np.array_equal(sc.to_host(device), source)
+
+
+def test_an_upload_does_not_wait_for_a_stall_that_begins_among_its_chunks(stream):
+    source, device = random_bytes(128 * MIB), sc.device_empty(128 * MIB, stream=stream)
+    sc.copy(device, source).wait(60)  # Pinning can wait for a stall.
+    with stall(stream, timeout=60):
+        sc.copy(device, source)
+    with ThreadPoolExecutor(1) as pool:
+        for delay_s in 0.001, 0.003, 0.02:
+            drain(stream)
+            copying = pool.submit(sc.copy, device, source)
+            time.sleep(delay_s)
+            with stall(stream, timeout=60):
+                copying.result(30)
     assert np.array_equal(sc.to_host(device), source)
 
 

@@ -96,7 +96,7 @@ class TestTorch:
         handle = driver.create_stream()
         with torch.cuda.stream(torch.cuda.ExternalStream(handle)):
             tensor = torch.from_dlpack(sc.to_device(VALUES, stream))
-            assert _interop.owner_of(handle, 0) is None
+            assert _interop.owner_of(handle, 0, True) is None
         driver.destroy_stream(handle)
         assert tensor.tolist() == VALUES.tolist()
         del tensor

@@ -152,12 +152,12 @@ def test_everything_works_without_pytorchs_private_functions():
             with stall(side):
                 tensor = sc.to_device(source, like="torch")
                 source[:] = 7
-            src, dst = torch.ones(1 << 16, 128, device="cuda"), torch.zeros(1, 128, device="cuda")
+            src, dst = torch.ones(1 << 17, 128, device="cuda"), torch.zeros(1, 128, device="cuda")
             with sc.torch.enabled():
                 dst.index_add_(0, torch.zeros(len(src), dtype=torch.int64, device="cuda"), src)
             print(tensor.unique().tolist(), dst.unique().tolist())
     """
-    assert run_script(script) == "[7] [65536.0]"
+    assert run_script(script) == "[7] [131072.0]"
 
 
 def test_each_private_function_has_a_public_one_in_its_place(torch, monkeypatch):

@@ -43,7 +43,6 @@ def taken(monkeypatch):
 
     monkeypatch.setattr(_aten_rows, "_core", SimpleNamespace(add_like_aten=add))
     monkeypatch.setattr(sc.torch, "_LEAST_ELEMENTS", 1)
-    monkeypatch.setattr(sc.torch, "_LEAST_DETERMINISTIC", 1)
     if simulated:
         monkeypatch.setattr(sc.torch, "_KEY", torch.DispatchKey.CPU)
         monkeypatch.setattr(torch.version, "cuda", "13.0")
@@ -119,6 +118,7 @@ def scatter(dst, dim, src, index=(2, 0, 2)):
         (counting(4, 8), 0, counting(8, 3).T, None),
         (counting(4, 8), 0, counting(3, 8, dtype=torch.float64), None),
         (counting(4, 8, dtype=torch.int16), 0, counting(3, 8, dtype=torch.int16), None),
+        (counting(4, 8, dtype=torch.int64), 0, counting(3, 8, dtype=torch.int64), None),
         (counting(1, 8).expand(4, 8), 0, counting(3, 8), None),
         (counting(4, 0), 0, counting(3, 0), None),
     ],

@@ -102,6 +102,7 @@ void copy_bytes(std::byte* dst, const std::byte* src, std::size_t nbytes, cache_
     std::memcpy(dst, src, nbytes);
   }
   if (how.evict_source && many_lines) evict(src, nbytes);
+  if (how.evict_destination) evict(dst, nbytes);
 }
 
 void publish(cache_use how) noexcept {

@@ -9,7 +9,11 @@ namespace streamcopy::detail {
 struct cache_use {
   bool streaming_stores{};  ///< Past the cache: no read of the old contents, and nothing evicted.
   bool evict_source{};      ///< Out of this core's cache once it has been read.
+  bool evict_destination{};
 };
+
+/// Slower for a core than streaming, but it spares the memory.
+inline constexpr cache_use through_shared_cache{.evict_destination = true};
 
 /// Streaming pays once a call moves more than the caller's cache would keep anyway.
 constexpr cache_use for_host_copy(std::size_t call_bytes) noexcept {

@@ -15,8 +15,6 @@ namespace {
 constexpr std::size_t posting_window = 3;
 // Chunks that workers have not finished. Later ones overtake one whose worker has lost its core.
 constexpr std::size_t most_unfinished = 24;
-// Chunks in flight, so that a block has left the workers' caches before the link writes it again.
-constexpr std::size_t download_window = 8;
 
 struct stage : immovable {
   stage(const staged_chunk& its_chunk, staging_block its_room) noexcept
@@ -30,6 +28,50 @@ struct stage : immovable {
   stream_call* used_by{};  // Set while the stream may still use the block.
   transfer landed;
   task_group host_side;  // Last, so that it is joined before the block goes.
+};
+
+/// An upload's chunks that the link has yet to read.
+///
+/// Staging through memory moves each byte three times, which slows the link by a third. So where
+/// the workers outrun the link, they stay just ahead of it, in a few blocks that the shared cache
+/// keeps. They never wait for a stream that is busy with other work.
+class backlog {
+ public:
+  explicit backlog(std::size_t call_bytes) : call_bytes_{call_bytes} {}
+
+  /// An event lets later chunks reuse the blocks, and costs as much as a small chunk's copy.
+  void add(stream_call& call, std::size_t nbytes) {
+    unrecorded_bytes_ += nbytes;
+    if (unrecorded_bytes_ < staging_slab_bytes) return;
+    unrecorded_bytes_ = 0;
+    fence end = call.record();
+    if (call_bytes_ > most_slabs * staging_slab_bytes)
+      slabs_.push_back(transfer_access::at(std::move(end)));
+  }
+
+  /// Whether to begin another chunk. It waits for the link only if none is being filled.
+  [[nodiscard]] bool has_room(stream_call& call, std::size_t filling) {
+    if (moving_ && filling == 0 && slabs_.size() >= most_slabs) {
+      moving_ = slabs_.front().wait_for(std::chrono::microseconds{500});
+    }
+    for (; !slabs_.empty() && slabs_.front().done(); slabs_.pop_front()) {
+      moving_ = true;
+      call.timeline()->collect();
+    }
+    return !moving_ || slabs_.size() + filling < most_slabs;
+  }
+
+  [[nodiscard]] cache_use next_stores() const noexcept {
+    return moving_ && slabs_.size() >= 3 ? through_shared_cache : for_upload(call_bytes_);
+  }
+
+ private:
+  static constexpr std::size_t most_slabs = 8;
+
+  std::size_t call_bytes_;
+  std::size_t unrecorded_bytes_{};
+  std::list<transfer> slabs_;
+  bool moving_{};
 };
 
 using stages = std::list<stage>;
@@ -49,19 +91,20 @@ void run_upload(stream_call& call, std::span<const staged_chunk> chunks, std::si
   helpers crew{nbytes};
   interrupt_poll interrupt;
   stages filling;
-  std::size_t unrecorded_bytes = 0;
+  backlog link{nbytes};
   for (auto next = chunks.begin(); next != chunks.end() || !filling.empty(); interrupt()) {
     for (; next != chunks.end() && filling.size() < most_unfinished &&
-           count_with_tasks_left(filling) < posting_window;
+           count_with_tasks_left(filling) < posting_window && link.has_room(call, filling.size());
          ++next) {
       staging_block room =
           (filling.empty() ? acquire_staging : try_acquire_staging)(call, next->nbytes);
       if (!room) break;
       stage& added = filling.emplace_back(*next, std::move(room));
       added.host_side =
-          start_host_copy(next->host_side, side::src, added.room.memory.data(), for_upload(nbytes));
+          start_host_copy(next->host_side, side::src, added.room.memory.data(), link.next_stores());
       crew.rouse();
     }
+    if (filling.empty()) continue;
     auto full =
         std::ranges::find_if(filling, [](const stage& each) { return each.host_side.finished(); });
     if (full == filling.end()) {
@@ -71,17 +114,16 @@ void run_upload(stream_call& call, std::span<const staged_chunk> chunks, std::si
     full->host_side.join();
     full->used_by = &call;
     queue(full->chunk, full->room);
-    unrecorded_bytes += full->chunk.nbytes;
+    const std::size_t queued_bytes = full->chunk.nbytes;
     filling.erase(full);
-    // An event lets later chunks reuse the blocks, and costs as much as a small chunk's copy.
-    if (unrecorded_bytes < staging_slab_bytes || next == chunks.end()) continue;
-    call.record();
-    unrecorded_bytes = 0;
+    if (next != chunks.end()) link.add(call, queued_bytes);
   }
 }
 
 void run_download(stream_call& call, std::span<const staged_chunk> chunks, std::size_t nbytes,
                   const queue_chunk& queue) {
+  // Chunks in flight, so that a block has left the workers' caches before the link writes it again.
+  const std::size_t download_window = for_download(nbytes).evict_source ? 8 : 16;
   std::optional<helpers> crew;
   interrupt_poll interrupt;
   stages flying;

@@ -17,8 +17,7 @@ _KEY = torch.DispatchKey.CUDA
 # Ours sits just above the CUDA kernel, and not in its place. So it passes a call on to whichever is
 # there at the time, and PyTorch can go on switching its own.
 _ABOVE = torch.DispatchKey.BackendSelect
-_LEAST_ELEMENTS = 1 << 23  # Below this, aten has finished before a kernel in Python has begun.
-_LEAST_DETERMINISTIC = 1
+_LEAST_ELEMENTS = 1 << 24  # Below this, aten has finished before a kernel in Python has begun.
 
 _lock = threading.RLock()
 _library: Any = None
@@ -32,11 +31,14 @@ def _kernel(name: str) -> Callable[..., Any]:
     aten, deterministic = operator.redispatch, torch_internals.shortcuts().is_deterministic
     scatters = name.startswith("scatter")
     find = _aten_rows.of_scatter_add if scatters else _aten_rows.of_index_add
+    below: dict[int, tuple[Any, bool]] = {}  # The remaining keys, and whether they mean ours.
     in_place = name.endswith("_")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def ours(self: Any, dim: int, index: Any, src: Any, alpha: Any = 1, out: Any = None) -> Any:
         if type(alpha) is not int or alpha != 1:
+            return None
+        if scatters and not self.is_floating_point():  # aten's atomics are as quick, and exact.
             return None
         try:
             return _aten_rows.add(find, self if in_place else out, self, dim, index, src)
@@ -44,10 +46,11 @@ def _kernel(name: str) -> Callable[..., Any]:
             return None
 
     def kernel(keys: Any, self: Any, dim: int, index: Any, src: Any, **options: Any) -> Any:
-        keys = keys.remove(_ABOVE)
-        if keys.highestPriorityTypeId() == _KEY and (index if scatters else src).numel() >= (
-            _LEAST_DETERMINISTIC if deterministic() else _LEAST_ELEMENTS
-        ):
+        if (known := below.get(keys.raw_repr())) is None:
+            rest = keys.remove(_ABOVE)
+            known = below[keys.raw_repr()] = rest, rest.highestPriorityTypeId() == _KEY
+        keys, on_gpu = known
+        if on_gpu and ((index if scatters else src).numel() >= _LEAST_ELEMENTS or deterministic()):
             result = ours(self, dim, index, src, **options)
             if result is not None:
                 return result
