@@ -8,10 +8,10 @@ from streamcopy._tools.bench.method import LIMIT, OURS
 LABELS = {
     "copy, 4 KiB pinned": "Copy 4 KiB from pinned memory",
     "to_device, 4 KiB pageable": "Upload 4 KiB",
-    "to_device, 16 MiB after PyTorch's threads": "Upload 16 MiB after a CPU operation",
+    "one upload of 16 MiB after a CPU operation": "Upload 16 MiB after a CPU operation",
     "to_device, 256 MiB pageable": "Upload 256 MiB",
     "download into 256 MiB pageable": "Download 256 MiB into pageable memory",
-    "ResNet-18, 40 steps": "ResNet-18 training step, with prefetch",
+    "ResNet-18, 40 steps, depth 2": "ResNet-18 training step, with prefetch",
     "load 2 GB": "Load a 2 GB checkpoint",
     "one block of 64 KiB, page-first, until complete": "Offload one KV block of 32 layers",
 }

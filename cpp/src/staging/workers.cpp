@@ -160,7 +160,8 @@ class crew {
     // Otherwise it may take 1% of a core, and a burst may use what a quiet time has left.
     constexpr clock::duration for_each = 3ms;
     const auto paid_until = std::max(paid_until_.load(), now - (64 * for_each));
-    const std::size_t extra = std::clamp<long>((now - paid_until) / for_each, 0, useful - repaid);
+    const std::size_t affordable = std::max<long>((now - paid_until) / for_each, 0);
+    const std::size_t extra = std::min(affordable, useful - repaid);
     paid_until_ = paid_until + (extra * for_each);
     return repaid + extra;
   }
