@@ -81,7 +81,7 @@ def test_adding(case, dtype, race, note):
 @pytest.mark.parametrize("case", ["small", "no rows", "taken", "taken, few rows"])
 def test_the_override(case, race):
     torch = peer("PyTorch").torch
-    count = 16 if case == "small" else sc.torch._LEAST_ELEMENTS // 128
+    count = 16 if case == "small" else sc.torch._override._LEAST_ELEMENTS // 128
     dst_rows = count // 64 if case.endswith("few rows") else count
     dst, src, index = operands(torch, count, 128, dst_rows, "uniform", torch.float32)
     index = index[:, None].expand_as(src)

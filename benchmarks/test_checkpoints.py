@@ -10,7 +10,7 @@ import pytest
 
 import streamcopy as sc
 from contenders import peer
-from streamcopy._tools.bench.method import BEST_PEER, OURS, Target, Trial, Workload
+from streamcopy._tools.bench.method import BEST_PEER, LIMIT, OURS, Target, Trial, Workload
 from streamcopy._tree import downloads
 
 SIZES = [4096, 1024 * 2048, 2048 * 2048, 3040 * 2048] * 80  # Elements of two bytes.
@@ -57,6 +57,67 @@ def test_loading(weights, tmp_path, race, note):
         Workload("load 2 GB", 2 * sum(SIZES), lambda: trials, Target(BEST_PEER, 1)),
         Target("load_file", 5),
     )
+
+
+def over_the_link(nbytes, upload):
+    pinned, device = sc.pinned_empty(nbytes), sc.device_empty(nbytes)
+    pinned[:] = 7
+    sc.copy(device, pinned).wait()
+    dst, src = (device, pinned) if upload else (pinned, device)
+    return Trial(lambda: sc.copy(dst, src).wait(), int, lambda _: sc.to_host(dst)[-1], np.uint8(7))
+
+
+@pytest.mark.parametrize(("stored", "factor"), [("bfloat16", 5), ("float32", 4)])
+def test_loading_into_a_model(stored, factor, weights, tmp_path, race, note):
+    torch, path = peer("PyTorch").torch, str(tmp_path / "weights.safetensors")
+    safetensors = pytest.importorskip("safetensors.torch", reason="needs safetensors")
+    dtype = getattr(torch, stored)
+    safetensors.save_file({key: each.to(dtype) for key, each in weights.items()}, path)
+    model, extra_bytes = torch.nn.Module(), []
+    for key, each in weights.items():
+        model.register_buffer(key, torch.zeros_like(each))
+
+    def ours():
+        before = sc.stats().device_in_use
+        sc.copy_tree(model.state_dict(), safetensors.load_file(path), cast=True)
+        extra_bytes.append(sc.stats().device_in_use - before)
+
+    def take_sums(_):
+        sums = checksums(model.state_dict())
+        for each in model.buffers():
+            each.zero_()
+        return sums
+
+    calls = {
+        OURS: ours,
+        "load_state_dict": lambda: model.load_state_dict(safetensors.load_file(path)),
+    }
+    trials = {
+        name: Trial(call, torch.cuda.synchronize, take_sums, checksums(weights))
+        for name, call in calls.items()
+    }
+    trials[LIMIT] = over_the_link(nbytes := dtype.itemsize * sum(SIZES), upload=True)
+    name = f"load {stored} into a 2 GB bfloat16 model"
+    race(
+        Workload(name, nbytes, lambda: trials, Target("load_state_dict", factor)),
+        Target(LIMIT, 0.8),
+    )
+    most = max(extra_bytes) >> 20
+    note(f"{name}: {most} MiB of extra device memory, {'met' if most < 128 else 'MISSED'}.")
+
+
+@pytest.mark.parametrize("upload", [False, True])
+def test_a_prepared_pinned_tree(upload, weights, race):
+    torch, host = peer("PyTorch").torch, sc.pinned_like(weights)
+    src = sc.to_host_async(weights, out=host).result(60) if upload else weights
+    dst = {key: torch.zeros_like(each) for key, each in weights.items()} if upload else host
+    run, nbytes = sc.prepare(dst, src).run, 2 * sum(SIZES)
+    trials = {
+        OURS: Trial(run, torch.cuda.synchronize, lambda _: checksums(dst), checksums(weights)),
+        LIMIT: over_the_link(nbytes, upload),
+    }
+    name = f"2 GB of prepared pinned tensors, {'up' if upload else 'down'}"
+    race(Workload(name, nbytes, lambda: trials, Target(LIMIT, 0.95)))
 
 
 @pytest.mark.parametrize("route", ["a snapshot on the device", "pinned memory"])

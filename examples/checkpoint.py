@@ -1,4 +1,4 @@
-"""Save a model while training goes on, and load it again. `safetensors` does the format."""
+"""Save a model while training goes on, and load it into another. `safetensors` does the format."""
 
 import tempfile
 from pathlib import Path
@@ -9,20 +9,26 @@ import torch
 import streamcopy as sc
 
 
-def main(path: Path) -> None:
+def build(dtype: torch.dtype) -> torch.nn.Module:
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(3)))
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
-    before = {name: each.to("cpu", copy=True) for name, each in model.state_dict().items()}
+    return model.to("cuda" if torch.cuda.is_available() else "cpu", dtype)
 
-    snapshot = sc.to_host_async(model.state_dict())
+
+def main(path: Path) -> None:
+    model = build(torch.float32)
+    host = sc.pinned_like(model.state_dict())  # Once, for all checkpoints.
+    expected = {name: each.bfloat16() for name, each in model.state_dict().items()}
+
+    snapshot = sc.to_host_async(model.state_dict(), out=host)
     with torch.no_grad():  # The next optimizer step changes nothing in the snapshot.
         for parameter in model.parameters():
             parameter.add_(1)
     safetensors.torch.save_file(snapshot.result(), path)
 
-    weights = sc.to_device_tree(safetensors.torch.load_file(path))
-    assert all(torch.equal(sc.to_host(weights[key], like="torch"), before[key]) for key in before)
-    print(f"{len(weights)} tensors saved as they were, and loaded again")
+    served = build(torch.bfloat16)
+    sc.copy_tree(served.state_dict(), safetensors.torch.load_file(path), cast=True)
+    assert all(torch.equal(each, expected[name]) for name, each in served.state_dict().items())
+    print(f"{len(expected)} tensors saved as they were, and loaded again")
 
 
 if __name__ == "__main__":

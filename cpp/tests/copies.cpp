@@ -4,6 +4,7 @@
 
 #include <array>
 #include <atomic>
+#include <cmath>
 
 std::uintptr_t handle_zero_in_a_per_thread_file();
 
@@ -41,6 +42,21 @@ TEST_F(copies, an_owner_is_held_until_the_stream_has_passed) {
   EXPECT_TRUE(held.release());
   EXPECT_TRUE(eventually([&] { return watch.expired(); }));
   EXPECT_EQ(download(device, 64, stream), bytes(64, 7));
+}
+
+TEST_F(copies, views_with_different_types_are_converted) {
+  const auto device = device_array<float>(3, stream);
+  const std::array<double, 3> values{1, 0.1, -1e300};
+  sc::destination dst{device.get(), 3 * sizeof(float)};
+  sc::view src{values.data(), sizeof values};
+  dst.cast_as = sc::cast_type::float32;
+  EXPECT_THROW(sc::copy(dst, src, stream), std::invalid_argument);
+  src.cast_as = sc::cast_type::float32;
+  EXPECT_THROW(sc::copy(dst, src, stream), std::invalid_argument);
+  src.cast_as = sc::cast_type::float64;
+  const sc::stream other;
+  sc::copy(dst, src, stream).block(other);
+  EXPECT_EQ(download(device, 3, other), (std::vector{1.0F, 0.1F, -INFINITY}));
 }
 
 TEST_F(copies, a_quick_owner_is_released_once_the_stream_has_passed) {

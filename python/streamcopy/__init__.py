@@ -68,6 +68,7 @@ __all__ = [
     "Stats",
     "Stream",
     "Transfer",
+    "Upload",
     "WaitValue",
     "WriteValue",
     "add_rows",
@@ -78,6 +79,7 @@ __all__ = [
     "copy_batch",
     "copy_pointers",
     "copy_rows",
+    "copy_tree",
     "device_empty",
     "disable_peer_access",
     "enable_peer_access",
@@ -91,6 +93,7 @@ __all__ = [
     "mem_op_features",
     "memcpy_async",
     "pinned_empty",
+    "pinned_like",
     "prefetch",
     "prepare",
     "prepare_rows",
@@ -98,6 +101,7 @@ __all__ = [
     "settings",
     "stats",
     "to_device",
+    "to_device_async",
     "to_device_batch",
     "to_device_tree",
     "to_host",
@@ -110,7 +114,11 @@ __all__ = [
 _LOADED_ON_USE = {
     "Download": "_tree.downloads",
     "Prefetcher": "_tree.prefetch",
+    "Upload": "_tree.uploads",
+    "copy_tree": "_tree.trees",
+    "pinned_like": "_tree.trees",
     "prefetch": "_tree.prefetch",
+    "to_device_async": "_tree.uploads",
     "to_device_tree": "_tree.trees",
     "to_host_async": "_tree.downloads",
     "tune": "_tools.tuner",
@@ -120,7 +128,8 @@ if TYPE_CHECKING:
     from streamcopy._tools.tuner import tune
     from streamcopy._tree.downloads import Download, to_host_async
     from streamcopy._tree.prefetch import Prefetcher, prefetch
-    from streamcopy._tree.trees import to_device_tree
+    from streamcopy._tree.trees import copy_tree, pinned_like, to_device_tree
+    from streamcopy._tree.uploads import Upload, to_device_async
 else:
 
     def __dir__() -> list[str]:

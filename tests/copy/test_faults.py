@@ -119,6 +119,14 @@ CALLS = {
         lambda to: sc.prepare_rows(to, rows_of(d)).run(s, src_index=[7, 6, 5, 4, 3, 2, 1, 0]),
     ),
     "to_device_tree": lambda p, d, s: sc.to_device_tree([p, p[:64].copy()], s)[0],
+    "copy_tree with a cast": lambda p, d, s: into(
+        sc.pinned_empty(64, "f4"),
+        lambda to: sc.copy_tree([to[:32], to[32:]], [p[:32], p[:32].copy()], s, cast=True),
+    ),
+    "to_host_async with out": lambda p, d, s: sc.to_host_async(d, s, out=sc.pinned_like(d)).result(
+        60
+    ),
+    "to_device_async": lambda p, d, s: sc.to_device_async([p, p[:64].copy()]).result()[0],
     "to_host_async": lambda p, d, s: sc.to_host_async(d, s).result(60),
     "register": lambda p, d, s: registered_upload(p.copy(), s),
     "add_rows": lambda p, d, s: add_sevens(p[:64].copy(), s),
@@ -135,6 +143,7 @@ CALLS = {
     ][0],
 }
 NOT_CAPTURABLE = {"download", "host to host", "register", "to_host_async", "the rest"}
+NOT_CAPTURABLE |= {"to_host_async with out", "to_device_async"}
 SWEEPS = [(name, count, False) for name in CALLS for count in (1, 3)]
 SWEEPS += [(name, 1, True) for name in CALLS if name not in NOT_CAPTURABLE]
 

@@ -33,6 +33,8 @@ def run_code(code, folder):
             pytest.skip(f"needs {''.join(library)}")
         if "rmm" in library and _system.driver().simulated:
             pytest.skip("RMM needs a real GPU")
+    if "async_stager" in code:
+        pytest.importorskip("torch", "2.9", reason="needs PyTorch's async_stager")
     (folder / "program.py").write_text(code)
     result = run("program.py", cwd=folder)
     assert result.returncode == 0, result.stderr

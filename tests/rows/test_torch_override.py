@@ -42,9 +42,9 @@ def taken(monkeypatch):
             sc.keep_alive(0).wait(60)
 
     monkeypatch.setattr(_aten_rows, "_core", SimpleNamespace(add_like_aten=add))
-    monkeypatch.setattr(sc.torch, "_LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(sc.torch._override, "_LEAST_ELEMENTS", 1)
     if simulated:
-        monkeypatch.setattr(sc.torch, "_KEY", torch.DispatchKey.CPU)
+        monkeypatch.setattr(sc.torch._override, "_KEY", torch.DispatchKey.CPU)
         monkeypatch.setattr(torch.version, "cuda", "13.0")
         monkeypatch.setattr(_aten_rows, "_current_stream", lambda _: 0)
         wrap = _aten_rows._from_the_start
@@ -139,7 +139,7 @@ def test_aten_keeps_shared_memory_alpha_and_small_calls(taken, monkeypatch):
         with pytest.raises(RuntimeError, match="refer to a single memory location"):
             scatter(table[:4], 0, table[3:])
         table.index_add_(0, index, placed(counting(3, 8)), alpha=2)
-        monkeypatch.setattr(sc.torch, "_LEAST_ELEMENTS", 25)
+        monkeypatch.setattr(sc.torch._override, "_LEAST_ELEMENTS", 25)
         table.index_add_(0, index, placed(counting(3, 8)))
     assert (taken, table[0, :2].tolist()) == ([], [3, 10])
 
@@ -154,7 +154,7 @@ def deterministic():
 
 
 def test_deterministic_mode_groups_even_a_small_call(taken, monkeypatch):
-    monkeypatch.setattr(sc.torch, "_LEAST_ELEMENTS", 1 << 20)
+    monkeypatch.setattr(sc.torch._override, "_LEAST_ELEMENTS", 1 << 20)
     dst, src = (placed(torch.ones(rows, 8, dtype=torch.bfloat16)) for rows in (1, 1023))
     with sc.torch.enabled(), deterministic():
         scatter(dst, 0, src, [0] * 1023)
@@ -174,20 +174,20 @@ def test_deterministic_mode_counts_a_negative_index_from_the_end(dtype, taken):
 @pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="needs PyTorch 2.9")
 def test_pytorch_may_switch_an_override_of_its_own_meanwhile(taken, monkeypatch):
     def install(label):
-        below = torch.library.get_kernel("aten::scatter_add_", sc.torch._KEY.name)
+        below = torch.library.get_kernel("aten::scatter_add_", sc.torch._override._KEY.name)
 
         def kernel(keys, *arguments):
             routers.append(label)
             return below.call_boxed(keys, *arguments)
 
         library = torch.library.Library("aten", "IMPL")
-        library.impl("scatter_add_", kernel, sc.torch._KEY.name, with_keyset=True)
+        library.impl("scatter_add_", kernel, sc.torch._override._KEY.name, with_keyset=True)
         return library
 
     def work():
         return scatter(placed(counting(4, 8)), 0, placed(counting(3, 8)))[0, 0]
 
-    monkeypatch.setattr(sc.torch, "_LEAST_ELEMENTS", 1 << 20)
+    monkeypatch.setattr(sc.torch._override, "_LEAST_ELEMENTS", 1 << 20)
     routers, theirs = [], install("first")
     try:
         with sc.torch.enabled():

@@ -54,6 +54,10 @@ class STREAMCOPY_API transfer {
   [[nodiscard]] bool wait_for(std::chrono::nanoseconds timeout) const;
   void wait() const;
 
+  /// Makes later work on `stream` wait for this point. The host waits only if that stream captures,
+  /// since a graph cannot wait for work outside it.
+  void block(stream_ref stream) const;
+
   /// What `wait` would throw, or null. Only for a transfer that is done.
   [[nodiscard]] std::exception_ptr error() const;
 

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <type_traits>
 #include <utility>
@@ -27,6 +28,9 @@ struct dimension {
   friend bool operator==(const dimension&, const dimension&) = default;
 };
 
+/// What a copy can convert. Nothing converts to `uint8`.
+enum class cast_type : std::uint8_t { none, uint8, float16, bfloat16, float32, float64 };
+
 /// Host or device memory: a run of `run_bytes` at each point of a grid, outermost dimension
 /// first. Without dimensions it is one contiguous range.
 struct view {
@@ -40,6 +44,9 @@ struct view {
   std::optional<int> allocated_on{};
   buffer_id within{};
   bool read_only{};  ///< It was made from const memory, and is refused as a destination.
+  /// If the views of a pair have different ones, they pair element by element, and the GPU converts
+  /// with PyTorch's rounding. That is for `copy`, `copy_batch` and their `prepare`.
+  cast_type cast_as{};
   /// For a source: set to true if the call reads it before returning, so that it need not be held.
   bool* was_read{};
 

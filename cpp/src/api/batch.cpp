@@ -56,6 +56,26 @@ std::optional<int> implied_device(stream_ref stream, std::span<const view> dsts,
   return implied_device(stream, dsts[0].data, srcs[0].data);
 }
 
+cast_job locate_cast(plan& out, const view& dst, const view& src, const operand_names& names,
+                     stream_call& call, const call_facts& facts) {
+  cast_job job{dst, src, names};
+  refuse_read_only(dst, names.dst);
+  refuse_repeated_destination(job.bytes_of(side::dst), names.dst);
+  const auto locate = [&](const view& operand, side which, const operand_name& name) {
+    const byte_range range = job.bytes_of(which).bounds(which);
+    return inspect({call.registered, which == side::dst}, operand.data != nullptr ? range.begin : 0,
+                   range.nbytes, name, operand.on_device);
+  };
+  job.dst = locate(dst, side::dst, names.dst);
+  job.src = locate(src, side::src, names.src);
+  require_kernels(facts.kernels);
+  out.uses.add(dst.within.state, access::write);
+  out.uses.add(src.within.state, access::read);
+  report_read(src.was_read, scratch_memory(facts.device), job.src, facts.read,
+              facts.stream.capturing);
+  return job;
+}
+
 void plan_batch(plan& out, std::span<const view> dsts, std::span<const view> srcs,
                 stream_call& call, const call_facts& facts, destinations where) {
   if (dsts.size() != srcs.size()) {
@@ -70,6 +90,7 @@ void plan_batch(plan& out, std::span<const view> dsts, std::span<const view> src
   };
   request asked{facts, dsts.size(), where != destinations::anywhere};
   pair_set pairs;
+  std::vector<cast_job> casts;
   std::size_t runs = 0;
   long_loop loop;
   for (std::size_t i = 0; i < dsts.size(); ++i) {
@@ -77,6 +98,11 @@ void plan_batch(plan& out, std::span<const view> dsts, std::span<const view> src
     const view& src = srcs[i];
     const operand_names names{{"dsts", i}, {"srcs", i}};
     const std::size_t nbytes = src.nbytes();
+    if (converts(dst, src) && nbytes > 0) {
+      const cast_job& job = casts.emplace_back(locate_cast(out, dst, src, names, call, facts));
+      pairs.add(job.bytes_of(side::dst), job.bytes_of(side::src), i);
+      continue;
+    }
     if (dst.nbytes() != nbytes) {
       refuse(names.src, " has ", nbytes, " bytes but ", names.dst, " has ", dst.nbytes(),
              "; slice one to match");
@@ -110,6 +136,7 @@ void plan_batch(plan& out, std::span<const view> dsts, std::span<const view> src
   }
   pairs.refuse_dependence();
   std::move(asked).move_into(out);
+  if (!casts.empty()) plan_casts(out, casts, facts);
 }
 
 }  // namespace detail

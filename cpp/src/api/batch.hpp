@@ -1,12 +1,18 @@
 #pragma once
 
 #include "execute/run.hpp"
+#include "plan/casts.hpp"
 
 // Each looks its operands up, checks them and adds their steps to a plan.
 namespace streamcopy::detail {
 
 void plan_copy(plan& out, const view& dst, const view& src, stream_call& call,
                const call_facts& facts, access writes = access::write);
+
+/// For a pair that `converts`. The caller checks it for overlap.
+[[nodiscard]] cast_job locate_cast(plan& out, const view& dst, const view& src,
+                                   const operand_names& names, stream_call& call,
+                                   const call_facts& facts);
 
 enum class destinations : std::uint8_t {
   anywhere,

@@ -18,11 +18,20 @@ memory_facts locate(const view& operand, byte_range range, side which, stream_ca
                  range.nbytes, {which == side::dst ? "dst" : "src"}, operand.on_device);
 }
 
+void plan_cast(plan& out, const view& dst, const view& src, stream_call& call,
+               const call_facts& facts) {
+  const cast_job job = locate_cast(out, dst, src, {}, call, facts);
+  if (job.bytes_of(side::dst).bounds(side::dst).meets(job.bytes_of(side::src).bounds(side::src))) {
+    refuse("dst and src share a range of memory; convert into other memory");
+  }
+  plan_casts(out, {&job, 1}, facts);
+}
+
 transfer copy_view(const view& dst, const view& src, stream_call& call, copy_options& options,
                    access writes) {
   call_terms terms = terms_from(options);
   return plan_and_run(call,
-                      dst.dimensions.empty() && src.dimensions.empty()
+                      dst.dimensions.empty() && src.dimensions.empty() && !converts(dst, src)
                           ? gather_facts(call, options.read)
                           : gather_facts(call, options.read, kernel_use::automatic),
                       terms, "streamcopy.copy", [&](plan& out, const call_facts& facts) {
@@ -34,6 +43,10 @@ transfer copy_view(const view& dst, const view& src, stream_call& call, copy_opt
 
 void plan_copy(plan& out, const view& dst, const view& src, stream_call& call,
                const call_facts& facts, access writes) {
+  if (converts(dst, src) && src.nbytes() > 0) {
+    plan_cast(out, dst, src, call, facts);
+    return;
+  }
   out.nbytes = src.nbytes();
   if (dst.nbytes() != out.nbytes) {
     refuse("src has ", out.nbytes, " bytes but dst has ", dst.nbytes(), "; slice one to match");

@@ -4,6 +4,7 @@
 // with a `Gpu` of its own: `gpu.cuh` documents its members.
 #include "kernels/add/atomic.hpp"
 #include "kernels/add/grouped.hpp"
+#include "kernels/copy/casts.hpp"
 #include "kernels/copy/pieces.hpp"
 #include "kernels/copy/planes.hpp"
 #include "kernels/copy/rows.hpp"
@@ -17,6 +18,7 @@
   X(copy_strided, strided_arguments)       \
   X(copy_tiled, tiled_arguments)           \
   X(copy_planes, planes_arguments)         \
+  X(copy_with_cast, cast_arguments)        \
   X(load_sms, load_arguments)
 
 #define STREAMCOPY_ADD_KERNELS(X)       \

@@ -111,11 +111,11 @@ std::optional<std::size_t> destination_set::meeting(byte_range range) const {
   return found->tag;
 }
 
-void pair_set::add(const layout& pair, std::size_t position) {
-  if (pair.contiguous()) {
-    add_ranges(pair.bounds(side::dst), pair.bounds(side::src), position);
+void pair_set::add(const layout& dst, const layout& src, std::size_t position) {
+  if (dst.contiguous() && src.contiguous()) {
+    add_ranges(dst.bounds(side::dst), src.bounds(side::src), position);
   } else {
-    views_.emplace_back(pair, position);
+    views_.push_back({dst, src, position});
   }
 }
 
@@ -126,8 +126,8 @@ void pair_set::add_ranges(byte_range dst, byte_range src, std::size_t position) 
 
 bool pair_set::bounds_are_apart() const {
   pair_set outer = *this;
-  for (const auto& [pair, position] : views_) {
-    outer.add_ranges(pair.bounds(side::dst), pair.bounds(side::src), position);
+  for (const auto& [dst, src, position] : views_) {
+    outer.add_ranges(dst.bounds(side::dst), src.bounds(side::src), position);
   }
   const destination_set destinations{std::move(outer.written_)};
   return !destinations.collision() && std::ranges::none_of(outer.read_, [&](const auto& each) {
@@ -140,21 +140,21 @@ bool pair_set::columns_are_apart() const {
   std::ptrdiff_t common = 0;
   std::uintptr_t begin = UINTPTR_MAX;
   std::uintptr_t end = 0;
-  for (const auto& [pair, position] : views_) {
-    for (const auto& each : pair.axes) common = std::gcd(common, each.dst_stride);
-    const byte_range bounds = pair.bounds(side::dst);
+  for (const auto& [dst, src, position] : views_) {
+    for (const auto& each : dst.axes) common = std::gcd(common, each.dst_stride);
+    const byte_range bounds = dst.bounds(side::dst);
     begin = std::min(begin, bounds.begin);
     end = std::max(end, bounds.begin + bounds.nbytes);
   }
   if (!written_.empty() || common == 0) return false;
   const auto period = static_cast<std::size_t>(common);
   std::vector<tagged_range> columns;
-  for (const auto& [pair, position] : views_) {
-    const std::size_t offset = (address_of(pair.dst) - begin) % period;
-    if (offset + pair.run_bytes > period || pair.bounds(side::src).meets({begin, end - begin})) {
+  for (const auto& [dst, src, position] : views_) {
+    const std::size_t offset = (address_of(dst.dst) - begin) % period;
+    if (offset + dst.run_bytes > period || src.bounds(side::src).meets({begin, end - begin})) {
       return false;
     }
-    columns.push_back({{offset, pair.run_bytes}, position});
+    columns.push_back({{offset, dst.run_bytes}, position});
   }
   return !destination_set{std::move(columns)}.collision();
 }
@@ -162,16 +162,20 @@ bool pair_set::columns_are_apart() const {
 void pair_set::refuse_dependence() {
   if (!views_.empty() && (bounds_are_apart() || columns_are_apart())) return;
   long_loop loop;
-  for (const auto& view : views_) {
-    const layout& pair = view.first;
-    if (read_.size() + (pair.nbytes() / pair.run_bytes) > 4 * most_runs_compared) {
-      refuse("srcs[", view.second, "] and dsts[", view.second, "] are views of ",
-             pair.nbytes() / pair.run_bytes, " separate runs, too many to check for overlap in a ",
-             "batch; copy them on their own");
+  for (const view_pair& view : views_) {
+    const std::size_t runs =
+        std::max(view.dst.nbytes() / view.dst.run_bytes, view.src.nbytes() / view.src.run_bytes);
+    if (std::max(written_.size(), read_.size()) + runs > 4 * most_runs_compared) {
+      refuse("srcs[", view.position, "] and dsts[", view.position, "] are views of ", runs,
+             " separate runs, too many to check for overlap in a batch; copy them on their own");
     }
-    for_each_point(pair, pair.axes, [&](std::byte* dst, const std::byte* src) {
+    for_each_point(view.dst, view.dst.axes, [&](std::byte* dst, const std::byte*) {
       loop.step();
-      add_ranges({address_of(dst), pair.run_bytes}, {address_of(src), pair.run_bytes}, view.second);
+      written_.push_back({{address_of(dst), view.dst.run_bytes}, view.position});
+    });
+    for_each_point(view.src, view.src.axes, [&](std::byte*, const std::byte* src) {
+      loop.step();
+      read_.push_back({{address_of(src), view.src.run_bytes}, view.position});
     });
   }
   const destination_set destinations{std::move(written_)};

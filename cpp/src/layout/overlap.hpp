@@ -68,20 +68,29 @@ class destination_set {
 /// The pairs of a batch, to be checked against each other.
 class pair_set {
  public:
-  void add(const layout& pair, std::size_t position);
+  void add(const layout& pair, std::size_t position) { add(pair, pair, position); }
+
+  /// For a pair whose sides have different runs. It takes one side from each layout.
+  void add(const layout& dst, const layout& src, std::size_t position);
 
   /// Throws if two destinations overlap, or a source and a destination. Views are compared run by
   /// run only if their bounds meet something.
   void refuse_dependence();
 
  private:
+  struct view_pair {
+    layout dst;
+    layout src;
+    std::size_t position;
+  };
+
   void add_ranges(byte_range dst, byte_range src, std::size_t position);
   [[nodiscard]] bool bounds_are_apart() const;
   [[nodiscard]] bool columns_are_apart() const;
 
   std::vector<tagged_range> written_;
   std::vector<tagged_range> read_;
-  std::vector<std::pair<layout, std::size_t>> views_;
+  std::vector<view_pair> views_;
 };
 
 }  // namespace streamcopy::detail

@@ -1,6 +1,7 @@
 #include "support/message.hpp"
 #include "support/waiting.hpp"
 #include "sync/background.hpp"
+#include "sync/stream_call.hpp"
 
 namespace streamcopy {
 
@@ -44,6 +45,13 @@ bool transfer::wait_for(std::chrono::nanoseconds timeout) const {
 }
 
 void transfer::wait() const { static_cast<void>(wait_for(std::chrono::nanoseconds::max())); }
+
+void transfer::block(stream_ref stream) const {
+  refuse_captured(*this);
+  stream_call call{stream};
+  call.wait_for(transfer_access::fence_of(*this));
+  for (backoff waiting; call.capturing() && !done();) waiting.pause();
+}
 
 void transfer::on_completion(std::function<void(std::exception_ptr)> next) const {
   refuse_captured(*this);

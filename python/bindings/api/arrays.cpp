@@ -19,8 +19,12 @@ py::object device_empty(py::handle shape, py::handle dtype, py::handle stream,
   return device_array::make(std::move(memory), std::move(type), std::move(home));
 }
 
-py::object pinned_empty(py::handle shape, py::handle dtype) {
-  return new_pinned_array(to_array_type(shape, dtype));
+py::object pinned_empty(py::handle shape, py::handle dtype, py::handle like) {
+  const array_type type = to_array_type(shape, dtype);
+  if (omitted(like)) return new_pinned_array(type);
+  const auto wrap = invoke(imported("streamcopy._interop.like", "wrapper_for_pinned"), like,
+                           py::type::of(type.dtype), type.dtype, py::str{"the array"});
+  return invoke(wrap, new_pinned_array(type));
 }
 
 void bind_device_array(py::module_& module) {
@@ -84,8 +88,8 @@ void bind_arrays(py::module_& module) {
   bind_device_array(module);
   define<device_empty>(module, "device_empty(shape, dtype='uint8', stream=None, *, mr=None)",
                        "Allocate a DeviceArray, from an RMM resource if `mr` is given.");
-  define<pinned_empty>(module, "pinned_empty(shape, dtype='uint8')",
-                       "Allocate a NumPy array in pinned memory.");
+  define<pinned_empty>(module, "pinned_empty(shape, dtype='uint8', *, like=None)",
+                       "Allocate a NumPy array in pinned memory, or with like='torch' a tensor.");
 }
 
 }  // namespace bindings

@@ -34,15 +34,13 @@ py::object to_device_batch(py::handle srcs, py::handle stream, py::handle read, 
 
 }  // namespace
 
-view_pairs pair_lists(python_call& current, operand_list& dsts, operand_list& srcs, use reads) {
+view_pairs pair_lists(python_call& current, operand_list& dsts, operand_list& srcs, use reads,
+                      casting cast) {
   view_pairs pairs{dsts.add_to(current, use::write), srcs.add_to(current, reads)};
   // If the lengths differ, the core says so.
   for (std::size_t i = 0; i < dsts.all.size() && dsts.all.size() == srcs.all.size(); ++i) {
-    require_match(dsts.all[i], srcs.all[i]);
-    if (const auto parts = written_parts(dsts.all[i]); !parts.empty()) {
-      pairs.dsts[i] = pairs.srcs[i] = {};
-      pairs.add_parts(dsts.all[i], srcs.all[i], parts);
-    }
+    require_match(dsts.all[i], srcs.all[i], cast);
+    pairs.complete(i, dsts.all[i], srcs.all[i], cast);
   }
   return pairs;
 }

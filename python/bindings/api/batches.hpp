@@ -1,7 +1,7 @@
 #pragma once
 
 #include "api/python_call.hpp"
-#include "interop/operand.hpp"
+#include "interop/matching.hpp"
 
 // What the functions for many pieces share.
 namespace bindings {
@@ -54,7 +54,7 @@ struct operand_list {
 
 /// Adds both lists to the call, and pairs their views. Throws unless each pair matches.
 [[nodiscard]] view_pairs pair_lists(python_call& current, operand_list& dsts, operand_list& srcs,
-                                    use reads);
+                                    use reads, casting cast = casting::not_offered);
 
 /// Calls `explain` or `copy` with the stream and the options.
 template <mode How, class Explain, class Copy>

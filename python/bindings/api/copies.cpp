@@ -7,7 +7,7 @@ namespace {
 
 template <mode How>
 py::object copy_pair(py::handle dst, py::handle src, py::handle stream, py::handle read,
-                     producers ordering) {
+                     producers ordering, casting cast) {
   const auto when = to_read_mode(read);
   python_call current{stream, ordering};
   operand to{dst, {"dst"}};
@@ -16,14 +16,15 @@ py::object copy_pair(py::handle dst, py::handle src, py::handle stream, py::hand
   current.offer(from);
   current.add(to, use::write);
   current.add(from, use::read);
-  require_match(to, from);
+  require_match(to, from, cast);
   if (const auto parts = written_parts(to); !parts.empty()) {
     view_pairs fields;
     fields.add_parts(to, from, parts);
     return finish_batch<How>(current, fields, {.read = when});
   }
-  const sc::destination target = to.view();
-  const sc::view source = from.view();
+  sc::destination target = to.view();
+  sc::view source = from.view();
+  if (cast == casting::on) set_casts(target, source, to, from);
   if (How == mode::explain) {
     return make_plan(
         current.look([&](sc::stream_ref on) { return sc::explain(target, source, on, when); }));
@@ -34,12 +35,13 @@ py::object copy_pair(py::handle dst, py::handle src, py::handle stream, py::hand
 }
 
 py::object copy(py::handle dst, py::handle src, py::handle stream, py::handle read,
-                py::handle wait_producer) {
-  return copy_pair<mode::run>(dst, src, stream, read, to_ordering(wait_producer));
+                py::handle wait_producer, py::handle cast) {
+  return copy_pair<mode::run>(dst, src, stream, read, to_ordering(wait_producer), to_casting(cast));
 }
 
-py::object explain(py::handle dst, py::handle src, py::handle stream, py::handle read) {
-  return copy_pair<mode::explain>(dst, src, stream, read, producers::ignored);
+py::object explain(py::handle dst, py::handle src, py::handle stream, py::handle read,
+                   py::handle cast) {
+  return copy_pair<mode::explain>(dst, src, stream, read, producers::ignored, to_casting(cast));
 }
 
 py::object to_device(py::handle src, py::handle stream, py::handle read, py::handle resource,
@@ -83,12 +85,14 @@ py::object keep_alive(py::handle stream, const py::args& objects) {
 }  // namespace
 
 void bind_copies(py::module_& module) {
-  define<copy>(module, "copy(dst, src, stream=None, *, read='auto', wait_producer=True)",
+  define<copy>(module,
+               "copy(dst, src, stream=None, *, read='auto', wait_producer=True, cast=False)",
                "Copy in any direction, holding both operands until the stream has passed.\n\n"
                "With read='auto', a pageable source is read before the call returns and a pinned\n"
                "one in stream order; 'now' and 'stream' force either. A pageable destination is\n"
-               "complete on return. While the stream captures, the copy goes into the graph.");
-  define<explain>(module, "explain(dst, src, stream=None, *, read='auto')",
+               "complete on return. While the stream captures, the copy goes into the graph.\n"
+               "With cast=True, the GPU converts between floating-point dtypes, or from uint8.");
+  define<explain>(module, "explain(dst, src, stream=None, *, read='auto', cast=False)",
                   "Say which route `copy` would take, and why. It queues nothing.");
   define<to_device>(module, "to_device(src, stream=None, *, read='auto', mr=None, like=None)",
                     "Copy into a new DeviceArray, usable on the stream at once. See `copy`.\n\n"

@@ -1,4 +1,5 @@
 #include "api/batches.hpp"
+#include "api/leaf_pairs.hpp"
 #include "api/module.hpp"
 #include "interop/makers.hpp"
 
@@ -73,6 +74,27 @@ bool fits_a_snapshot(python_call& current, std::span<const operand> all, std::si
   });
 }
 
+/// Has a call follow all that may be writing its sources. Their device is current while the result
+/// lives.
+std::unique_ptr<sc::use_device> follow_sources(python_call& current, std::span<const operand> all) {
+  std::optional<int> device;
+  bool producer_unknown = false;
+  for (const operand& each : all) {
+    if (!each.is_on_a_gpu()) continue;
+    if (!device) device = each.device;
+    producer_unknown = producer_unknown || !each.producer;
+  }
+  std::unique_ptr<sc::use_device> on_device;
+  if (device && !single_device()) {
+    on_device = without_gil([&] { return std::make_unique<sc::use_device>(*device); });
+  }
+  refuse_capture(current, device, "the result of to_host_async waits for the stream");
+  if (producer_unknown) {
+    for (const auto& each : current_streams(device)) current.wait_for(each.handle, device);
+  }
+  return on_device;
+}
+
 /// The results of `to_host_async`, and the copies that fill them.
 ///
 /// A result is always pageable and private: a forked child shares pinned memory with its parent,
@@ -103,23 +125,9 @@ class new_host_arrays {
   /// Queues the copies that read the sources on a GPU.
   py::object start(std::size_t least_snapshot_bytes) {
     std::size_t nbytes = 0;
-    std::optional<int> device;
-    bool producer_unknown = false;
-    for (std::size_t i = 0; i < views_.size(); ++i) {
-      if (views_[i].nbytes() == 0) continue;
-      nbytes += views_[i].nbytes();
-      if (!device) device = from_.all[i].device;
-      producer_unknown = producer_unknown || !from_.all[i].producer;
-    }
-    std::unique_ptr<sc::use_device> on_device;
-    if (device && !single_device()) {
-      on_device = without_gil([&] { return std::make_unique<sc::use_device>(*device); });
-    }
-    refuse_capture(current_, device, "the result of to_host_async waits for the stream");
+    for (const sc::view& each : views_) nbytes += each.nbytes();
+    const auto on_device = follow_sources(current_, from_.all);
     if (nbytes == 0) return make_transfer({}, {});
-    if (producer_unknown) {
-      for (const auto& each : current_streams(device)) current_.wait_for(each.handle, device);
-    }
     const bool fits = fits_a_snapshot(current_, from_.all, least_snapshot_bytes, nbytes);
     sc::transfer done = fits ? take_snapshot() : copy_to_pinned();
     current_.make_producers_wait();
@@ -192,6 +200,18 @@ py::object start_download(py::handle srcs, py::handle stream, py::handle like, p
   return py::make_tuple(made.results, taken, made.arrivals, made.repeats);
 }
 
+py::object download_leaves(py::handle pairs, py::handle stream) {
+  python_call current{stream, producers::waited_for};
+  const leaf_pairs leaves{current, pairs, casting::not_offered, use::read};
+  for (const operand& each : leaves.dsts) {
+    if (each.is_on_a_gpu()) raise(PyExc_ValueError, each.name, " is on a GPU; use copy_tree");
+  }
+  const auto on_device = follow_sources(current, leaves.srcs);
+  auto done = finish_batch<mode::run>(current, leaves.views, {.read = sc::read_mode::now});
+  current.make_producers_wait();
+  return done;
+}
+
 }  // namespace
 
 void bind_downloads(py::module_& module) {
@@ -199,6 +219,7 @@ void bind_downloads(py::module_& module) {
                   "Copy into a new NumPy array, or one of the library that `like` names.\n\n"
                   "It is complete on return, and cannot be captured.");
   define<to_bytes>(module, "to_bytes(src, stream=None)", "`to_host`, into bytes.");
+  define<download_leaves>(module, "download_leaves(pairs, stream)", "`to_host_async` with `out`.");
   define<start_download>(module,
                          "start_download(srcs, stream, like, keep_ties, least_snapshot_bytes)",
                          "The part of `to_host_async` that runs during the call.");

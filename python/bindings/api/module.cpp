@@ -11,6 +11,7 @@ PYBIND11_MODULE(_core, module) {
   bind_batches(module);
   bind_uploads(module);
   bind_downloads(module);
+  bind_trees(module);
   bind_pointers(module);
   bind_rows(module);
   bind_prepared(module);

@@ -1,3 +1,4 @@
+#include "api/leaf_pairs.hpp"
 #include "api/module.hpp"
 #include "api/row_sides.hpp"
 #include "api/watched_operands.hpp"
@@ -31,8 +32,9 @@ using prepared_type = native_type<prepared_object>;
 
 template <class Prepare>
 py::object make_prepared(std::span<const operand> dsts, std::span<const operand> srcs,
-                         const Prepare& prepare_in_core) {
+                         const Prepare& prepare_in_core, py::handle names = {}) {
   auto made = std::make_shared<open_prepared>();
+  if (names) made->operands.hold(names);
   for (const auto side : {dsts, srcs}) {
     for (const operand& each : side) made->operands.add(each);
   }
@@ -43,8 +45,22 @@ py::object make_prepared(std::span<const operand> dsts, std::span<const operand>
 
 bool is_list(py::handle given) { return PyList_Check(given.ptr()) || PyTuple_Check(given.ptr()); }
 
-py::object prepare(py::handle dst, py::handle src, py::handle read) {
+py::object prepare_leaves(py::handle pairs, py::handle read, py::handle cast) {
   const sc::prepare_options options{to_read_mode(read)};
+  python_call current{{}, producers::ignored};
+  const leaf_pairs leaves{current, pairs, to_casting(cast), use::watch};
+  return make_prepared(
+      leaves.dsts, leaves.srcs,
+      [&] { return sc::prepare(leaves.views.dsts, leaves.views.srcs, options); }, leaves.fields);
+}
+
+py::object prepare(py::handle dst, py::handle src, py::handle read, py::handle cast) {
+  const sc::prepare_options options{to_read_mode(read)};
+  const casting converts = to_casting(cast);
+  if (invoke(imported("streamcopy._tree.pairs", "is_tree"), dst).ptr() == Py_True) {
+    return invoke(imported("streamcopy._tree.trees", "prepare_trees"), dst, src,
+                  read ? share(read) : py::str{"auto"}, py::bool_{converts == casting::on});
+  }
   python_call current{{}, producers::ignored};
   if (is_list(dst) != is_list(src)) {
     raise(PyExc_TypeError, is_list(dst) ? "dst" : "src", " is a list but ",
@@ -53,7 +69,7 @@ py::object prepare(py::handle dst, py::handle src, py::handle read) {
   if (is_list(dst)) {
     operand_list to{current, dst, "dsts"};
     operand_list from{current, src, "srcs"};
-    const view_pairs pairs = pair_lists(current, to, from, use::watch);
+    const view_pairs pairs = pair_lists(current, to, from, use::watch, converts);
     return make_prepared(to.all, from.all,
                          [&] { return sc::prepare(pairs.dsts, pairs.srcs, options); });
   }
@@ -61,13 +77,12 @@ py::object prepare(py::handle dst, py::handle src, py::handle read) {
   operand from{src, {"src"}};
   current.add(to, use::write);
   current.add(from, use::watch);
-  require_match(to, from);
-  view_pairs fields;
-  const auto parts = written_parts(to);
-  if (!parts.empty()) fields.add_parts(to, from, parts);
-  return make_prepared({&to, 1}, {&from, 1}, [&, target = to.view(), source = from.view()] {
-    return parts.empty() ? sc::prepare(target, source, options)
-                         : sc::prepare(fields.dsts, fields.srcs, options);
+  require_match(to, from, converts);
+  view_pairs views{{to.view()}, {from.view()}};
+  views.complete(0, to, from, converts);
+  return make_prepared({&to, 1}, {&from, 1}, [&] {
+    return views.dsts.size() == 1 ? sc::prepare(views.dsts[0], views.srcs[0], options)
+                                  : sc::prepare(views.dsts, views.srcs, options);
   });
 }
 
@@ -128,8 +143,10 @@ void bind_prepared(py::module_& module) {
   prepared_type::property(
       "nbytes", [](const prepared_object& self) { return self.nbytes; },
       "The size of the destinations, whichever rows a run selects.");
-  define<prepare>(module, "prepare(dst, src, *, read='auto')",
-                  "Check and plan a `copy` of two arrays, or a `copy_batch` of two lists.");
+  define<prepare>(
+      module, "prepare(dst, src, *, read='auto', cast=False)",
+      "Check and plan a `copy` of two arrays, a `copy_batch` of two lists, or a `copy_tree`.");
+  define<prepare_leaves>(module, "prepare_leaves(pairs, read, cast)", "`prepare` of two trees.");
   define<prepare_rows>(module, "prepare_rows(dst, src, *, axis=0)",
                        "Check and plan a `copy_rows`. Each run brings its own indices.");
 }

@@ -1,6 +1,7 @@
 #include "api/python_call.hpp"
 
 #include "api/module.hpp"
+#include "interop/libraries.hpp"
 
 #include <pybind11/stl.h>
 #include <sys/eventfd.h>
@@ -46,6 +47,16 @@ void wait(py::handle object, py::handle timeout) {
           " s; its operands are still held, and you can wait again");
   }
   self.held.let_go();
+}
+
+py::object block(py::handle object, py::handle stream) {
+  const sc::transfer& work = transfer_type::self(object).work;
+  auto waiting = omitted(stream) ? current_streams({}) : std::vector<python_stream>{};
+  if (waiting.empty()) waiting.push_back(to_stream(stream));
+  without_gil([&] {
+    for (const python_stream& each : waiting) work.block(each.handle);
+  });
+  return py::none{};
 }
 
 /// What `await` is built on. The thread that finds a transfer done makes a descriptor readable,
@@ -113,6 +124,10 @@ void bind_transfers(py::module_& module) {
   transfer_type::method("wait", wait, py::arg("timeout") = py::none{},
                         "Block until it is done. Raises TimeoutError after `timeout` seconds, and "
                         "the stream's error if it had one.");
+  define_method<block>(
+      transfer_type::type(), "block($self, /, stream=None)",
+      "Make a stream wait for it, while the host goes on.\n\n"
+      "None means PyTorch's and CuPy's current streams, or else the legacy default stream.");
   transfer_type::method("__await__", [](py::handle object) {
     return invoke(imported("streamcopy._asyncio", "completion"), object).attr("__await__")();
   });

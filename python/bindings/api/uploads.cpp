@@ -46,6 +46,15 @@ class new_arrays {
     for (const tie each : ties_) made_by_[each.later] = nullptr;
   }
 
+  /// Leaves it to the caller to make the libraries' streams wait for `done`. The call holds the
+  /// arrays that they allocate only through `list`, which the caller may empty after that.
+  void leave_unordered(py::handle list) {
+    unordered_ = share(list);
+    current_.hold(list);
+  }
+
+  sc::transfer done;
+
   /// Null where `add` was given null.
   std::vector<py::object> fill(sc::read_mode read) {
     std::vector<py::object> results(sources_.size());
@@ -53,13 +62,13 @@ class new_arrays {
     allocate_theirs(results, dsts);
     std::vector<sc::buffer> ours(sources_.size());
     const auto is_ours = [&](std::size_t i) { return made_by_[i] != nullptr && !results[i]; };
-    current_.run([&](core_arguments& terms) {
+    done = current_.run([&](core_arguments& terms) {
       for (std::size_t i = 0; i < sources_.size(); ++i) {
         if (is_ours(i)) dsts[i] = ours[i] = sc::buffer{srcs_[i].nbytes(), terms.stream};
       }
       return copy_into(dsts, terms, read);
     });
-    if (any_elsewhere_) current_.make_producers_wait();
+    if (any_elsewhere_ && !unordered_) current_.make_producers_wait();
     for (std::size_t i = 0; i < sources_.size(); ++i) {
       if (!is_ours(i)) continue;
       results[i] = made_by_[i]->wrap(current_.make_result(std::move(ours[i]), sources_[i]->type));
@@ -83,13 +92,14 @@ class new_arrays {
       on_device.dsts.push_back(std::exchange(dsts[later], {}));
       on_device.srcs.push_back(dsts[first]);
     }
-    auto done = sc::copy_batch(dsts, srcs_, terms.stream, terms.for_batch({.read = read}));
+    const sc::owner held = terms.held;
+    auto crossed = sc::copy_batch(dsts, srcs_, terms.stream, terms.for_batch({.read = read}));
     for (const auto [first, later] : ties_) {
       const bool* was_read = sources_[first]->memory.was_read;
       if (bool* too = sources_[later]->memory.was_read) *too = was_read != nullptr && *was_read;
     }
-    if (!on_device.dsts.empty()) sc::copy_batch(on_device.dsts, on_device.srcs, terms.stream, {});
-    return done;
+    if (on_device.dsts.empty()) return crossed;
+    return sc::copy_batch(on_device.dsts, on_device.srcs, terms.stream, {.held = held});
   }
 
   /// A library's new memory is free only in the order of its current stream.
@@ -116,7 +126,11 @@ class new_arrays {
       check_signals_at(i);
       if (made_by_[i] == nullptr || !made_by_[i]->allocates()) continue;
       auto [made, data] = made_by_[i]->allocate(*sources_[i]);
-      if (holds) current_.keep(made);
+      if (unordered_) {
+        py::list{unordered_}.append(made);
+      } else if (holds) {
+        current_.keep(made);
+      }
       dsts[i] = {data, srcs_[i].nbytes()};
       results[i] = std::move(made);
     }
@@ -128,6 +142,7 @@ class new_arrays {
   std::unique_ptr<sc::use_device> on_device_;
   std::vector<const maker*> libraries_;
   bool any_elsewhere_{};
+  py::object unordered_;
   std::vector<const source_array*> sources_;
   std::vector<maker*> made_by_;  // Null for a source that gets no array of its own.
   std::vector<sc::view> srcs_;
@@ -148,6 +163,8 @@ int device_for(py::handle stream, std::optional<int> of_source) {
 struct tree_rules {
   std::optional<int> device;
   bool keep_ties{};
+  py::handle
+      unordered;  ///< If given, as for `leave_unordered`. The Transfer is then the last result.
 };
 
 int device_for_tree(py::handle stream, std::optional<int> named) {
@@ -190,11 +207,18 @@ py::list upload(std::span<operand> all, py::handle stream, py::handle read, py::
     made.add(moves[i] && !(unread && stays(all[i])) ? &sources[i].emplace(all[i]) : nullptr);
   }
   if (tree) made.read_ties_once(tree->keep_ties);
+  const bool unordered = tree && tree->unordered;
+  if (unordered) {
+    made.leave_unordered(tree->unordered);
+    // They may be writing a pinned source.
+    for (const python_stream& each : current_streams(device)) current.wait_for(each.handle, device);
+  }
   const std::vector<py::object> filled = made.fill(when);
   py::list results{all.size()};
   for (std::size_t i = 0; i < all.size(); ++i) {
     results[i] = filled[i] ? py::handle{filled[i]} : all[i].object;
   }
+  if (unordered) results.append(current.to_python(made.done));
   return results;
 }
 
@@ -203,6 +227,12 @@ py::object upload_leaves(py::handle srcs, py::handle stream, py::handle read, py
   const tree_rules rules{to_device_number(device), to_bool(keep_ties, {"keep_ties"})};
   operand_list from{srcs, "srcs"};
   return upload(from.all, stream, read, like, rules);
+}
+
+py::object start_upload(py::handle srcs, py::handle stream, py::handle like, py::handle device,
+                        py::handle allocated) {
+  operand_list from{srcs, "srcs"};
+  return upload(from.all, stream, {}, like, tree_rules{to_device_number(device), false, allocated});
 }
 
 py::object device_of_tree(py::handle stream, py::handle device) {
@@ -298,6 +328,8 @@ void bind_uploads(py::module_& module) {
                             "A batch that has been uploaded ahead.");
   define<upload_leaves>(module, "upload_leaves(srcs, stream, read, like, device, keep_ties)",
                         "`to_device_batch` that leaves arrays on a GPU as they are.");
+  define<start_upload>(module, "start_upload(srcs, stream, like, device, allocated)",
+                       "`upload_leaves` that no other stream waits for. Its Transfer comes last.");
   define<device_of_tree>(module, "device_of_tree(stream, device)",
                          "Where `upload_leaves` uploads.");
   define<send>(module, "send(srcs, stream, producers_wait)",

@@ -15,6 +15,9 @@ class watched_operands {
   /// The operand must have been added to a call.
   void add(const operand& used);
 
+  /// For what the operands' names point into.
+  void hold(py::handle object) { held_.append(object); }
+
   /// The first half of a run. It reads the operands that may name a stream.
   [[nodiscard]] read_again offer_to(python_call& current) const;
 

@@ -77,6 +77,19 @@ std::vector<tie> find_ties(std::span<const source_array* const> sources) {
   return found;
 }
 
+std::vector<tie> find_ties(std::span<const source_array> sources) {
+  std::vector<const source_array*> all(sources.size());
+  std::ranges::transform(sources, all.begin(), [](const source_array& each) { return &each; });
+  return find_ties(all);
+}
+
+std::vector<source_array> as_sources(std::span<operand> all) {
+  std::vector<source_array> sources;
+  sources.reserve(all.size());
+  for (operand& each : all) each.type = sources.emplace_back(each).type;
+  return sources;
+}
+
 maker::maker(py::object fields) : fields_{std::move(fields)} {
   empty_ = field(empty);
   wrap_ = field(wraps);

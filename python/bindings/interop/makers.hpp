@@ -22,6 +22,9 @@ struct source_array {
   [[nodiscard]] sc::view bytes(bool keeps_layout) const;
 };
 
+/// Unlike the constructor, it leaves the operands their types.
+[[nodiscard]] std::vector<source_array> as_sources(std::span<operand> all);
+
 /// Two sources that are the same view of the same memory, by position.
 struct tie {
   std::size_t first;
@@ -30,6 +33,7 @@ struct tie {
 
 /// Each source that repeats an earlier one, with the earliest. Null and empty ones are left out.
 [[nodiscard]] std::vector<tie> find_ties(std::span<const source_array* const> sources);
+[[nodiscard]] std::vector<tie> find_ties(std::span<const source_array> sources);
 
 /// A `_interop.Maker`: how one library makes arrays on one side. The default one stands for
 /// DeviceArrays and NumPy arrays.

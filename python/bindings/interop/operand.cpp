@@ -83,20 +83,4 @@ sc::view operand::view() {
   return result;
 }
 
-void require_same_dtype(const operand& dst, const operand& src) {
-  if (same_dtype(dst.type.dtype, src.type.dtype)) return;
-  raise(PyExc_TypeError, src.name, " has dtype ", py::str{src.type.dtype}.cast<std::string>(),
-        " but ", dst.name, " has ", py::str{dst.type.dtype}.cast<std::string>(),
-        "; convert it first, or view one side as bytes");
-}
-
-void require_match(const operand& dst, const operand& src) {
-  if (dst.plain_bytes() || src.plain_bytes()) return;
-  require_same_dtype(dst, src);
-  if (dst.type.shape == src.type.shape) return;
-  raise(PyExc_ValueError, src.name, " has shape ", shown(to_tuple(src.type.shape)), " (",
-        src.type.nbytes(), " bytes) but ", dst.name, " has ", shown(to_tuple(dst.type.shape)), " (",
-        dst.type.nbytes(), " bytes); reshape or slice one to match");
-}
-
 }  // namespace bindings

@@ -57,22 +57,4 @@ void read_range(operand& into, py::handle address_and_size);
 void read_description(operand& into, const type_traits& traits);
 void read_attributes(operand& into, py::handle attributes, py::handle current_stream);
 
-/// Throws unless the two have one dtype and shape, or one is plain bytes. The core compares sizes.
-void require_match(const operand& dst, const operand& src);
-
-void require_same_dtype(const operand& dst, const operand& src);
-
-/// The bytes of one element that a write may touch. Empty if that is all of them. What lies between
-/// the fields of a record may be another view's fields, so it is never written.
-[[nodiscard]] std::vector<sc::row_part> written_parts(const operand& dst);
-
-/// Lists of views for a batch.
-struct view_pairs {
-  std::vector<sc::view> dsts;
-  std::vector<sc::view> srcs;
-
-  /// Adds a pair of views for each of `parts`. The operands must match.
-  void add_parts(operand& dst, operand& src, std::span<const sc::row_part> parts);
-};
-
 }  // namespace bindings

@@ -1,4 +1,4 @@
-#include "interop/operand.hpp"
+#include "interop/matching.hpp"
 
 namespace bindings {
 

@@ -58,16 +58,17 @@ def key_parts(keys: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     return [jax.random.key_data(keys)], join
 
 
+def is_on_a_gpu(thing: Any) -> bool:
+    is_array = isinstance(thing, _loaded("Array") or ())
+    return is_array and any(place.platform == "gpu" for place in thing.devices())
+
+
 def replace_with_copies(arrays: list[Any]) -> bool:
     """An array cannot be donated while we read it, so we read a copy that JAX makes in its stream's
     order. Returns False, with nothing replaced, if those would take much of its free memory."""
-    if not (array := _loaded("Array")):
+    if not _loaded("Array"):
         return True
-    on_gpus = {
-        i: each
-        for i, each in enumerate(arrays)
-        if isinstance(each, array) and any(place.platform == "gpu" for place in each.devices())
-    }
+    on_gpus = {i: each for i, each in enumerate(arrays) if is_on_a_gpu(each)}
     nbytes = sum(each.nbytes for each in on_gpus.values())
     for device in {place for each in on_gpus.values() for place in each.devices()}:
         memory = device.memory_stats() or {}

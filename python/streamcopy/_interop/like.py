@@ -1,6 +1,8 @@
 """What a `like` argument means."""
 
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from streamcopy._interop import BY_NAME, library_of
 from streamcopy._interop.base import Library, Maker
@@ -49,3 +51,15 @@ class Choice:
 
     def accepts(self, kind: type) -> bool:
         return self._named is None or self._named is library_of(kind)
+
+
+def wrapper_for_pinned(like: object, kind: type, dtype: Any, name: str) -> Callable[[Any], object]:
+    """What turns a pinned NumPy array into a result, for a source of that type."""
+    if like is not None and _name_of(like) == "jax":
+        raise ValueError("like is 'jax', whose arrays cannot be written; pass 'torch' or None")
+    maker = Choice(like, on_host=True).maker(kind, 0)
+    if not (maker and maker.wrap and maker.keeps_layout):  # Any other may copy the memory.
+        return lambda array: array
+    if maker.dtype_of(dtype) is None:
+        raise TypeError(f"{name} has dtype {dtype}, which {maker.title} lacks; pass like=None")
+    return maker.wrap

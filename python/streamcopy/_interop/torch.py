@@ -197,6 +197,12 @@ def is_collective_result(kind: type) -> bool:
     return kind.__name__ == "AsyncCollectiveTensor"
 
 
+def is_distributed(thing: object) -> bool:
+    return (
+        is_tensor_type(type(thing)) and hasattr(thing, "placements") and hasattr(thing, "to_local")
+    )
+
+
 def has_own_dispatch(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
 

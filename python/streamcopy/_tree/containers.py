@@ -6,6 +6,7 @@ so nothing can reach the old one, or a file behind it.
 
 import copy
 import gc
+import json
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
@@ -19,6 +20,12 @@ _KNOWN_BASES = frozenset({object, SimpleNamespace, dict, OrderedDict, defaultdic
 
 class Step(str):
     """A part of a path that is shown as it is, such as `.weight`."""
+
+
+def as_step(key: object) -> str:
+    if isinstance(key, Step):
+        return key
+    return f"[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)}]"
 
 
 class Opened(NamedTuple):

@@ -12,6 +12,8 @@ import numpy as np
 
 from streamcopy import _core
 from streamcopy._interop import jax
+from streamcopy._tree.pairs import pair_up
+from streamcopy._tree.roles import role_in_place
 from streamcopy._tree.skeleton import Skeleton
 
 if TYPE_CHECKING:
@@ -120,16 +122,42 @@ class Download:
         return self.result()
 
 
+def _download_into(out: Any, tree: Any, stream: _Stream) -> Download:
+    skeleton = Skeleton("tree", None, True, role_in_place)
+    arrays = skeleton.take_apart(tree)
+    pairs = pair_up(out, tree, True, ("out", "tree"))
+    leaves = [(pairs.partners.get(id(each)), None) for each in arrays]
+    if not pairs.extra_names and any(each is None for each, _ in leaves):
+        raise ValueError(
+            "tree makes some of its arrays each time that they are asked for, or has some beside "
+            "a mapping's items; pass them in a dict"
+        )
+    taken = pairs.call(_core.download_leaves, stream)
+    if any(map(jax.is_on_a_gpu, pairs.srcs)):  # The next step may donate them.
+        taken.wait()
+    return Download(taken, skeleton, leaves, [])
+
+
 def to_host_async(
-    tree: Any, stream: _Stream = None, *, like: object = "source", keep_ties: bool = False
+    tree: Any,
+    stream: _Stream = None,
+    *,
+    like: object = "source",
+    out: Any = None,
+    keep_ties: bool = False,
 ) -> Download:
     """Start copying an array, or those in nested containers, to the host.
 
     The result has the values as of this call: later work on the arrays' own streams waits until
     they have been read. Arrays that are on the host already are copied during the call. Leaves that
     are the same view of the same memory cross the link once, and with `keep_ties` share their
-    result.
+    result. With `out`, such as a tree from `pinned_like`, the result has its arrays, and nothing is
+    allocated on either side.
     """
+    if out is not None:
+        if keep_ties or not (isinstance(like, str) and like == "source"):
+            raise TypeError("the results are the arrays of out; leave like and keep_ties out")
+        return _download_into(out, tree, stream)
     skeleton = Skeleton("tree", None, True)
     arrays = skeleton.take_apart(tree)
     skeleton.warn()

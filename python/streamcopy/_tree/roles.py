@@ -58,6 +58,16 @@ def role_of(kind: type) -> Role:
 
 
 @lru_cache(256)
+def role_in_place(kind: type) -> Role:
+    """For arrays that are paired with others. Neither a tensor nor JAX's keys are taken apart."""
+    if torch.is_tensor_type(kind):
+        return Role(lambda _: True)
+    role = role_of(kind)
+    is_array = role.is_array
+    return Role(is_array and (lambda node: jax.is_key(node) or is_array(node)), role.open)
+
+
+@lru_cache(256)
 def role_within_mover(kind: type) -> Role:
     """Here every tensor is an array, and all else that holds one is opened."""
     if torch.is_tensor_type(kind):
@@ -77,6 +87,13 @@ def _is_container(kind: type) -> bool:
     namespace = getattr(sys.modules.get("argparse"), "Namespace", ())
     is_record = dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__")
     return is_record or issubclass(kind, (*_CONTAINERS, Mapping, namespace))
+
+
+def has_members(kind: type) -> bool:
+    """Whether it is a container, or an object that moves itself."""
+    return role_of(kind).open is _open_mover or (
+        role_of(kind).open is _open and _is_container(kind)
+    )
 
 
 def _has_interface(node: object) -> bool:

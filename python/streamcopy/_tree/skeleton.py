@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-import json
 import re
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from streamcopy._tree.containers import Opened, Step
+from streamcopy._tree.containers import Opened, as_step
 from streamcopy._tree.roles import Role, holds_arrays, role_of, role_within_mover
 
 MOST_DEPTH = 100
 
 _T = TypeVar("_T")
+
+
+def describe_left(left: list[str]) -> str:
+    others = f" (as with {len(left) - 1} more)" if len(left) > 1 else ""
+    return (
+        f"{left[0]}, which passes through with the arrays that it holds{others}; pass those in a "
+        "container, such as a module's state_dict()"
+    )
 
 
 class _Branch:
@@ -156,11 +163,7 @@ class Skeleton:
         """Tells the caller's caller of arrays that do not move, unless it is in `given`."""
         if not self._left:
             return
-        others = f" (as with {len(self._left) - 1} more)" if len(self._left) > 1 else ""
-        text = (
-            f"{self._left[0]}, which passes through with the arrays that it holds{others}; pass "
-            "those in a container, such as a module's state_dict()"
-        )
+        text = describe_left(self._left)
         if text not in (given or ()):
             warnings.warn(text, stacklevel=3)
         if given is not None:
@@ -198,6 +201,4 @@ class Skeleton:
         if branch.outer is None:
             return self._name
         key = branch.key_of(key) if branch.key_of else key
-        shown = json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)
-        step = key if isinstance(key, Step) else f"[{shown}]"
-        return self._path(branch.outer, branch.key) + step
+        return self._path(branch.outer, branch.key) + as_step(key)

@@ -84,13 +84,16 @@ class Trial:
             self.run(1)
         return self.measure(calls)
 
-    def prepare(self, round_seconds: float) -> tuple[int, float]:
-        """Check the bytes and warm up. Returns a round's calls and its seconds."""
+    def check(self) -> None:
         with self.scope():
             result = self.call()
             self.drain()
             if not np.array_equal(self.fetch(result), self.expected):
                 raise OSError("a benchmark delivered wrong bytes")
+
+    def prepare(self, round_seconds: float) -> tuple[int, float]:
+        """Check the bytes and warm up. Returns a round's calls and its seconds."""
+        self.check()
         seconds = min(self.run(1), self.run(1))
         if seconds > 0.02:
             return 1, seconds
@@ -154,7 +157,8 @@ def plan_rounds(workload: Workload, trials: Mapping[str, Trial]) -> tuple[dict[s
     """
     if workload.calls:
         for trial in trials.values():
-            trial.prepare(0)
+            trial.check()
+            trial.run(workload.calls)
         return dict.fromkeys(trials, workload.calls), FIXED_ROUNDS
     plans = {name: trial.prepare(workload.round_seconds) for name, trial in trials.items()}
     affordable = int(150 * workload.round_seconds / sum(seconds for _, seconds in plans.values()))

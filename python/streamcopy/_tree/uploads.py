@@ -1,0 +1,107 @@
+"""`to_device_async`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Generator
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from streamcopy import _core
+from streamcopy._interop import current_streams, library_of
+from streamcopy._tree.skeleton import Skeleton
+from streamcopy._tree.trees import to_device_number
+
+if TYPE_CHECKING:
+    from streamcopy._core import _Stream
+
+
+def _handles(device: int) -> tuple[int, ...]:
+    return tuple(handle for handle, _ in current_streams(device))
+
+
+@lru_cache(16)
+def _stream_beside(handles: tuple[int, ...], device: int) -> _core.Stream:
+    """It follows those streams, so a stalled one must not share it with another."""
+    return _core.Stream(device)
+
+
+class Upload:
+    """The result of `to_device_async`, on its way. Dropping it unread is safe."""
+
+    def __init__(self, skeleton: Skeleton, arrays: list[Any], like: object, device: int) -> None:
+        # Until a library's stream has waited for the copy, it must not get this memory back.
+        self._allocated: list[Any] = []
+        stream = _stream_beside(_handles(device), device)
+        *leaves, transfer = skeleton.naming_leaves(
+            _core.start_upload, arrays, stream, like, device, self._allocated
+        )
+        self._transfer: _core.Transfer = transfer
+        self._parts: tuple[Skeleton, list[Any]] | None = skeleton, leaves
+        self._device, self._homes = device, _handles(device)
+        self._tree: Any = None
+        self._lock = threading.Lock()
+
+    @property
+    def captured(self) -> bool:
+        """Always False: an upload cannot go into a graph."""
+        return False
+
+    def done(self) -> bool:
+        """Whether the values have arrived, or the copy has failed."""
+        return self._transfer.done()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Block until it is done. Raises TimeoutError after `timeout` seconds, or its own error."""
+        self._transfer.wait(timeout)
+
+    def block(self, stream: _Stream = None) -> None:
+        """Make a stream wait for it, as `Transfer.block` does."""
+        self._transfer.block(stream)
+
+    def result(self) -> Any:
+        """Make the current stream wait for it, and return the tree. The host does not wait.
+
+        The arrays then belong to that stream, like any that were made on it. Every call returns the
+        same tree.
+        """
+        with self._lock:
+            _core.run_on_device(self._device, self._finish)
+            return self._tree
+
+    def _finish(self) -> None:
+        if handles := _handles(self._device):
+            self._transfer.block()
+        if not self._parts:
+            return
+        skeleton, leaves = self._parts
+        if handles != self._homes:  # Their memory is reused in another stream's order.
+            copies = {
+                id(each): library_of(type(each)).for_current_stream(each)
+                for each in self._allocated
+            }
+            leaves = [copies.get(id(each), each) for each in leaves]
+            for each in handles:
+                _core.keep_alive(each, *self._allocated)
+        self._allocated.clear()
+        self._parts = None
+        self._tree = skeleton.fill(leaves)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        yield from self._transfer.__await__()
+        return self.result()
+
+
+def to_device_async(tree: Any, *, like: object = "source", device: object = None) -> Upload:
+    """Start `to_device_tree` on a stream of ours, so that it overlaps the work that is queued next.
+
+    It follows what the current stream has queued so far. A pageable source is read during the call,
+    and a pinned one may be changed once the `Upload` is done.
+    """
+    number = _core.device_of_tree(None, to_device_number(device))
+    if any(_core.is_capturing(each, number) for each in _handles(number)):
+        raise ValueError("to_device_async cannot be captured in a graph; use to_device_tree")
+    skeleton = Skeleton("tree", lambda: number, False)
+    arrays = skeleton.take_apart(tree)
+    skeleton.warn()
+    return Upload(skeleton, arrays, like, number)
