@@ -52,6 +52,6 @@ def test_the_step_after_a_save(tmp_path, note, compare):
     met = times[OURS] <= 1.1 * alone and times[OURS] == min(times.values())
     shown = ", ".join(f"{each:.0f} with {name}" for name, each in times.items())
     note(
-        f"A step takes {alone:.0f} ms with no save. With async_save of 4 GB, the best of {ROUNDS} is "
-        f"{shown}: {'met' if met else 'MISSED'}, {times[OURS] / alone:.2f} times as long."
+        f"A step takes {alone:.0f} ms with no save. With async_save of 4 GB, the best of {ROUNDS} "
+        f"is {shown}: {'met' if met else 'MISSED'}, {times[OURS] / alone:.2f} times as long."
     )

@@ -3,6 +3,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
 export PATH="$PWD/.venv/bin:$PATH" PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_COMPILE=0
+unset PYTHONDONTWRITEBYTECODE # Or each test's child process would compile PyTorch again.
 
 # Installs the requirements that pyproject.toml lists under each key, such as "['project']['x']".
 install_listed() {

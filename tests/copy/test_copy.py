@@ -151,6 +151,6 @@ def test_the_watchdog_frees_a_stream_that_the_block_waits_for(stream):
 
 def test_signatures_can_be_inspected_and_used_by_keyword(stream):
     assert str(inspect.signature(sc.copy)) == (
-        "(dst, src, stream=None, *, read='auto', wait_producer=True)"
+        "(dst, src, stream=None, *, read='auto', wait_producer=True, cast=False)"
     )
     assert sc.to_host(stream=stream, src=sc.to_device(stream=stream, src=b"a")).tolist() == [97]

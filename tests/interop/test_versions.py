@@ -21,7 +21,7 @@ def torch():
 
 
 def test_only_one_file_uses_pytorchs_private_names():
-    private = re.compile(r"\b(torch|jax|cupy|_library|tensor|storage)\._[a-zA-Z]")
+    private = re.compile(r"(?<!streamcopy\.)\b(torch|jax|cupy|_library|tensor|storage)\._[a-zA-Z]")
     package = TESTS.parent / "python" / "streamcopy"
     users = [each.name for each in package.rglob("*.py") if private.search(each.read_text())]
     assert users == ["torch_internals.py"]
