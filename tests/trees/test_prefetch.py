@@ -364,6 +364,22 @@ def test_transform_runs_beside_the_loops_stream_and_its_results_are_safe_there(d
     assert [set(each.tolist()) for each in seen] == [{i} for i in [*range(1, 9), *range(9)]]
 
 
+def test_a_transformed_batch_outlasts_work_that_is_queued_on_it_much_later(allocator):
+    batches = sc.prefetch(list(numbered(3)), like=allocator.like, transform=lambda batch: batch)
+    list(batches)
+    epoch = iter(batches)
+    first = next(epoch)
+    drain(allocator.stream)
+    let_releases_run()
+    with stall(allocator.stream):
+        seen = read_later(allocator, first)
+        del first
+        _second = next(epoch)
+        let_releases_run()
+    drain(allocator.stream)
+    assert set(seen.tolist()) == {0}
+
+
 def test_transform_follows_the_work_from_before_the_epoch(allocator):
     mean, seven = sc.to_device(bytes(64), like=allocator.like), pinned_filled(64, 7)
     batches = sc.prefetch([0], transform=lambda _: read_later(allocator, mean))
