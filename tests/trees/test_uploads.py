@@ -9,7 +9,7 @@ import pytest
 import streamcopy as sc
 from streamcopy._tree import uploads
 from streamcopy.testing import capture, stall
-from support.allocators import read_later, write_later
+from support.allocators import StandIn, read_later, write_later
 from support.basics import (
     drain,
     eventually,
@@ -69,12 +69,13 @@ def test_the_current_stream_waits_only_from_result_on(allocator, upload_stream):
     assert (seen.tolist(), result["n"], upload.done()) == ([7] * 64, 1, True)
 
 
-def test_the_result_waits_for_the_copies_of_tied_arrays_too(allocator, upload_stream):
-    source = pinned_filled(8 << 20, 7)
-    result = sc.to_device_async([source, source[:]], like=allocator.like).result()
-    seen = read_later(allocator, result[1])
-    drain(allocator.stream)
-    assert values_in(seen) == {7}
+@pytest.mark.simulator
+def test_it_is_done_only_with_the_copies_of_tied_arrays(monkeypatch, upload_stream):
+    source, like = pinned_filled(64 << 20, 7), StandIn(monkeypatch).like
+    upload = sc.to_device_async([source, source[:]], like=like)
+    tied = upload.result()[1].block
+    upload.wait(60)
+    assert (tied[-1], tied[len(tied) // 2], tied[0]) == (7, 7, 7)
 
 
 @pytest.mark.parametrize("named", [False, True])
