@@ -31,6 +31,18 @@ def test_copy_breaks_no_graph(backend):
     assert weight.tolist() == [3] * 4
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_inductor_reads_the_destination_before_the_copy():
+    @torch.compile(fullgraph=True)
+    def step(weight, values):
+        before = weight[0] + weight[1]
+        sc.copy(weight, values)
+        return before, weight[0] + weight[1]
+
+    sums = step(torch.ones(2, device=DEVICE), torch.full((2,), 3.0))
+    assert [*map(float, sums)] == [2, 6]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_to_device_breaks_no_graph_and_keeps_its_layouts(backend):

@@ -1,5 +1,6 @@
 """`prefetch`."""
 
+import gc
 import inspect
 import itertools
 import queue
@@ -431,12 +432,15 @@ def test_leaving_early_leaves_nothing(leave, depth):
 
 def test_ctrl_c_ends_the_wait_for_a_loader_that_is_stuck(depth, monkeypatch):
     monkeypatch.setattr(feeder, "PATIENCE_S", 0.01)
-    requests = queue.Queue()
-    epoch = iter(sc.prefetch(iter(requests.get, None), depth=depth))
-    main = threading.get_ident()
-    threading.Timer(0.05, signal.pthread_kill, [main, signal.SIGINT]).start()
+    requests, main = queue.Queue(), threading.get_ident()
+
+    def stuck():
+        threading.Timer(0.05, signal.pthread_kill, [main, signal.SIGINT]).start()
+        yield requests.get(timeout=30)
+
+    gc.collect()  # Python drops an interrupt that comes during a finaliser.
     with pytest.raises(KeyboardInterrupt):
-        next(epoch)
+        next(epoch := iter(sc.prefetch(stuck(), depth=depth)))
     requests.put([np.ones(1)])
     eventually(lambda: not feeders())
     assert list(epoch) == []

@@ -27,10 +27,12 @@ def upload_stream(stream, monkeypatch):
 
 
 def test_block_holds_up_a_stream_and_not_the_host(stream, any_stream):
-    host, seen = pinned_filled(64, 0), pinned_filled(64, 0)
+    device, seen = sc.to_device(np.zeros(64, "u1"), stream), pinned_filled(64, 0)
+    drain(stream)
     with stall(stream):
-        sc.copy(host, pinned_filled(64, 7), stream).block(any_stream)
-        later = sc.copy(seen, host, any_stream)
+        sc.copy(device, pinned_filled(64, 7), stream).block(any_stream)
+        sc.memcpy_async(seen.ctypes.data, device.ptr, 64, any_stream)
+        later = sc.keep_alive(any_stream)
         with pytest.raises(TimeoutError):
             later.wait(0.05)
     later.wait(60)

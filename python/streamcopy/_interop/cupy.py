@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from streamcopy import _core
 from streamcopy._interop.base import Library, Maker, Traits
 
 
@@ -58,7 +59,9 @@ class CuPy(Library):
         return Traits((attributes, sys.modules["cupy"].cuda.get_current_stream))
 
     def for_current_stream(self, array: Any) -> Any:
-        return array.copy(order="K")
+        # CuPy's own copy is a kernel, and loading one waits for the GPU.
+        _core.copy(fresh := sys.modules["cupy"].empty_like(array), array)
+        return fresh
 
     def has_arrays(self, on_host: bool) -> bool:
         return not on_host and bool(sys.modules.get("cupy") or importlib.import_module("cupy"))

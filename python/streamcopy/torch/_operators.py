@@ -88,8 +88,11 @@ def _trace_copy(
         return _outside_the_graph(
             sc.copy, dst, src, stream, read=read, wait_producer=wait_producer, cast=cast
         )
+    # Inductor computes a pending read of a tensor just after the first custom operator that writes
+    # it, which is too late. So the first one only claims to.
+    torch.ops.streamcopy.finish_reads(dst := dst.detach())
     copy = torch.ops.streamcopy.copy
-    return _CompiledTransfer(copy(dst.detach(), src.detach(), read, wait_producer, cast))
+    return _CompiledTransfer(copy(dst, src.detach(), read, wait_producer, cast))
 
 
 def _trace_to_device(
@@ -118,6 +121,7 @@ def register() -> None:
         _run_copy,
         lambda *_: torch.empty((), dtype=torch.int64, device="cpu"),
     )
+    _define("finish_reads", "(Tensor(a!) dst) -> ()", lambda _: None, lambda _: None)
     _define("to_device", "(Tensor src, str read) -> Tensor", _run_to_device, _empty_on_the_gpu)
     for function, traced in (sc.copy, _trace_copy), (sc.to_device, _trace_to_device):
         torch.compiler.substitute_in_graph(function, skip_signature_check=True)(traced)
