@@ -114,7 +114,7 @@ def test_a_result_that_is_taken_on_another_stream_is_safe_there(allocator, uploa
         pinned_filled(64, 9),
     )
     upload.wait(60)
-    with allocator.side_stream():
+    with allocator.side_stream() as _kept:  # CuPy destroys a stream with its object.
         sc.to_device(nines, like=allocator.like)
         drain(taker := allocator.stream)
         (held := stall(taker)).__enter__()
