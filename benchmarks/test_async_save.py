@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -40,15 +41,20 @@ def test_the_step_after_a_save(tmp_path, note, compare):
         assert torch.equal(loaded["119"], expected)
         return taken
 
-    stagers = {
-        OURS: sc.torch.Stager(),
-        "the default": None,
-        "DefaultStager": dcp.staging.DefaultStager(dcp.staging.StagingOptions(True, False)),
+    def with_a_new_default_stager():
+        """In PyTorch 2.11 it fails on a second save, so it pins anew for each."""
+        options = dcp.staging.StagingOptions(True, False)
+        with closing(dcp.staging.DefaultStager(options)) as stager:
+            return with_a_save(stager)
+
+    ways = {
+        OURS: partial(with_a_save, sc.torch.Stager()),
+        "the default": partial(with_a_save, None),
+        "DefaultStager": with_a_new_default_stager,
     }
     alone = statistics.median(milliseconds()[0] for _ in range(5))
-    times = {name: min(with_a_save(each) for _ in range(ROUNDS)) for name, each in stagers.items()}
-    stagers["DefaultStager"].close()
-    compare(lambda: {"no save": alone / with_a_save(stagers[OURS])})
+    times = {name: min(each() for _ in range(ROUNDS)) for name, each in ways.items()}
+    compare(lambda: {"no save": alone / ways[OURS]()})
     met = times[OURS] <= 1.1 * alone and times[OURS] == min(times.values())
     shown = ", ".join(f"{each:.0f} with {name}" for name, each in times.items())
     note(

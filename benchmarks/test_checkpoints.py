@@ -73,14 +73,17 @@ def test_loading_into_a_model(stored, factor, weights, tmp_path, race, note):
     safetensors = pytest.importorskip("safetensors.torch", reason="needs safetensors")
     dtype = getattr(torch, stored)
     safetensors.save_file({key: each.to(dtype) for key, each in weights.items()}, path)
-    model, extra_bytes = torch.nn.Module(), []
+    model = torch.nn.Module()
     for key, each in weights.items():
         model.register_buffer(key, torch.zeros_like(each))
 
     def ours():
-        before = sc.stats().device_in_use
         sc.copy_tree(model.state_dict(), safetensors.load_file(path), cast=True)
-        extra_bytes.append(sc.stats().device_in_use - before)
+
+    sc.trim()
+    free_bytes = torch.cuda.mem_get_info()[0]
+    ours()
+    extra = (free_bytes - torch.cuda.mem_get_info()[0]) >> 20  # The pool still has the scratch.
 
     def take_sums(_):
         sums = checksums(model.state_dict())
@@ -102,8 +105,7 @@ def test_loading_into_a_model(stored, factor, weights, tmp_path, race, note):
         Workload(name, nbytes, lambda: trials, Target("load_state_dict", factor)),
         Target(LIMIT, 0.8),
     )
-    most = max(extra_bytes) >> 20
-    note(f"{name}: {most} MiB of extra device memory, {'met' if most < 128 else 'MISSED'}.")
+    note(f"{name}: {extra} MiB of extra device memory, {'met' if extra < 128 else 'MISSED'}.")
 
 
 @pytest.mark.parametrize("upload", [False, True])
