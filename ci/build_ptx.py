@@ -10,7 +10,12 @@ import sys
 from pathlib import Path
 
 KERNELS = Path(__file__).resolve().parents[1] / "cpp" / "src" / "kernels"
-MODULES = {"copy/copy": ("COPY", 70), "add/add": ("ADD", 70), "add/add_sm_90": ("ADD", 90)}
+MODULES = {
+    "copy/copy": ("COPY", 70),
+    "add/add": ("ADD", 70),
+    "add/add_sm_90": ("ADD", 90),
+    "codec/codec": ("CODEC", 70),
+}
 """Each file's list of kernels, and its architecture."""
 
 

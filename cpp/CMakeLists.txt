@@ -2,7 +2,7 @@ include(cmake/find_cuda_headers.cmake)
 find_package(Threads REQUIRED)
 
 # Each PTX file as a string literal.
-foreach(module IN ITEMS copy/copy add/add add/add_sm_90)
+foreach(module IN ITEMS copy/copy add/add add/add_sm_90 codec/codec)
   set(ptx_file "${CMAKE_CURRENT_SOURCE_DIR}/src/kernels/${module}.ptx")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${ptx_file}")
   file(READ "${ptx_file}" ptx)

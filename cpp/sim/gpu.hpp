@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 #include <typeindex>
 
 namespace sim {
@@ -90,16 +91,20 @@ class gpu {
     require(place<unsigned>(address) >= count, CUDA_ERROR_LAUNCH_TIMEOUT);
   }
 
+  unsigned greatest_in_warp(unsigned value) { return std::ranges::max(exchange_in_warp(value)); }
+
+  unsigned sum_of_earlier_lanes(unsigned value) {
+    const auto all = exchange_in_warp(value);
+    return std::accumulate(all.begin(), all.begin() + (block_->thread() % kernels::warp_size), 0U);
+  }
+
   unsigned match(unsigned value, unsigned bits, bool present) {
-    const unsigned me = block_->thread();
     value &= (1U << bits) - 1;
-    offers_.at(me) = present ? value : ~0U;
-    sync_warp();
+    const auto all = exchange_in_warp(present ? value : ~0U);
     unsigned peers = 0;
     for (unsigned lane = 0; lane < kernels::warp_size; ++lane) {
-      if (offers_[me - (me % kernels::warp_size) + lane] == value) peers |= 1U << lane;
+      if (all[lane] == value) peers |= 1U << lane;
     }
-    sync_warp();
     return peers;
   }
 
@@ -151,6 +156,17 @@ class gpu {
     std::array<unsigned char, 128> garbage{};
     line() { garbage.fill(0xa5); }
   };
+
+  /// Each lane's value.
+  std::array<unsigned, kernels::warp_size> exchange_in_warp(unsigned value) {
+    const unsigned me = block_->thread();
+    offers_.at(me) = value;
+    sync_warp();
+    std::array<unsigned, kernels::warp_size> all{};
+    std::copy_n(&offers_[me - (me % kernels::warp_size)], all.size(), all.begin());
+    sync_warp();
+    return all;
+  }
 
   template <class T>
   T& place(u64 address) {

@@ -61,7 +61,7 @@ CUresult ModuleLoadData(CUmodule* handle, const void* image) {
   drain_all();
   context* owner = &current_context();
 #define SIM_KERNEL(name, Arguments) {#name, emulate<kernels::Arguments>, owner, architecture},
-  loaded->push_back({STREAMCOPY_COPY_KERNELS(SIM_KERNEL) STREAMCOPY_ADD_KERNELS(SIM_KERNEL)});
+  loaded->push_back({STREAMCOPY_ALL_KERNELS(SIM_KERNEL)});
 #undef SIM_KERNEL
   std::erase_if(loaded->back(), [&](const function& each) {
     return std::strstr(ptx, (std::string{".entry "} + each.name + '(').c_str()) == nullptr;

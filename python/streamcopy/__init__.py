@@ -65,6 +65,7 @@ __all__ = [
     "Prepared",
     "Registration",
     "Setting",
+    "Stash",
     "Stats",
     "Stream",
     "Transfer",
@@ -99,6 +100,7 @@ __all__ = [
     "prepare_rows",
     "register",
     "settings",
+    "stash",
     "stats",
     "to_device",
     "to_device_async",
@@ -114,10 +116,12 @@ __all__ = [
 _LOADED_ON_USE = {
     "Download": "_tree.downloads",
     "Prefetcher": "_tree.prefetch",
+    "Stash": "_tree.stashes",
     "Upload": "_tree.uploads",
     "copy_tree": "_tree.trees",
     "pinned_like": "_tree.trees",
     "prefetch": "_tree.prefetch",
+    "stash": "_tree.stashes",
     "to_device_async": "_tree.uploads",
     "to_device_tree": "_tree.trees",
     "to_host_async": "_tree.downloads",
@@ -128,6 +132,7 @@ if TYPE_CHECKING:
     from streamcopy._tools.tuner import tune
     from streamcopy._tree.downloads import Download, to_host_async
     from streamcopy._tree.prefetch import Prefetcher, prefetch
+    from streamcopy._tree.stashes import Stash, stash
     from streamcopy._tree.trees import copy_tree, pinned_like, to_device_tree
     from streamcopy._tree.uploads import Upload, to_device_async
 else:

@@ -128,6 +128,13 @@ CALLS = {
     ),
     "to_device_async": lambda p, d, s: sc.to_device_async([p, p[:64].copy()]).result()[0],
     "to_host_async": lambda p, d, s: sc.to_host_async(d, s).result(60),
+    "stash": lambda p, d, s: sc.stash([p[:64], d], s).restore().result()[1],
+    "stash, compressed": lambda p, d, s: (
+        sc.stash(p[:66_000].view("f4"), s, compress=True)
+        .restore(out=sc.pinned_empty(16_500, "f4"))
+        .result()
+        .view("u1")
+    ),
     "register": lambda p, d, s: registered_upload(p.copy(), s),
     "add_rows": lambda p, d, s: add_sevens(p[:64].copy(), s),
     "add_rows grouped": lambda p, d, s: add_sevens(p, s, deterministic=True),
@@ -143,8 +150,9 @@ CALLS = {
     ][0],
 }
 NOT_CAPTURABLE = {"download", "host to host", "register", "to_host_async", "the rest"}
-NOT_CAPTURABLE |= {"to_host_async with out", "to_device_async"}
+NOT_CAPTURABLE |= {"to_host_async with out", "to_device_async", "stash", "stash, compressed"}
 SWEEPS = [(name, count, False) for name in CALLS for count in (1, 3)]
+SWEEPS.remove(("stash, compressed", 3, False))  # It takes a minute.
 SWEEPS += [(name, 1, True) for name in CALLS if name not in NOT_CAPTURABLE]
 
 

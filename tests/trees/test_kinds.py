@@ -28,6 +28,7 @@ CALLS = {
     "to_device_tree": sc.to_device_tree,
     "prefetch": lambda tree: next(iter(sc.prefetch([tree]))),
     "to_host_async": lambda tree: sc.to_host_async(tree).result(60),
+    "stash": lambda tree: sc.stash(tree).restore().result(),
 }
 every_call = pytest.mark.parametrize("move", CALLS.values(), ids=CALLS)
 

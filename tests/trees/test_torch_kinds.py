@@ -25,6 +25,7 @@ UPLOADS = {
     "prefetch": lambda tree: next(iter(sc.prefetch([tree]))),
     "prefetch, ahead": lambda tree: next(iter(sc.prefetch([tree], depth=2))),
     "prefetch, transformed": lambda tree: next(iter(sc.prefetch([tree], transform=lambda x: x))),
+    "stash": lambda tree: [each.restore().result() for each in [sc.stash(tree)] * 2][1],
 }
 every_upload = pytest.mark.parametrize("upload", UPLOADS.values(), ids=UPLOADS)
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -13,6 +13,7 @@
 #include <streamcopy/prepared.hpp>
 #include <streamcopy/registration.hpp>
 #include <streamcopy/settings.hpp>
+#include <streamcopy/stash.hpp>
 #include <streamcopy/stream.hpp>
 #include <streamcopy/transfer.hpp>
 #include <streamcopy/typed.hpp>

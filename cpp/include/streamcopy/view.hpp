@@ -45,7 +45,8 @@ struct view {
   buffer_id within{};
   bool read_only{};  ///< It was made from const memory, and is refused as a destination.
   /// If the views of a pair have different ones, they pair element by element, and the GPU converts
-  /// with PyTorch's rounding. That is for `copy`, `copy_batch` and their `prepare`.
+  /// with PyTorch's rounding. That is for `copy`, `copy_batch` and their `prepare`. It also tells a
+  /// `stash` what it can compress.
   cast_type cast_as{};
   /// For a source: set to true if the call reads it before returning, so that it need not be held.
   bool* was_read{};

@@ -31,7 +31,7 @@ std::string warm_up(std::optional<int> device) {
   start_background();
   start_workers();
   prepare_staging(chosen);
-  for (const kernel_set each : {kernel_set::copy, kernel_set::add}) {
+  for (const kernel_set each : {kernel_set::copy, kernel_set::add, kernel_set::codec}) {
     if (const char* refusal = load_kernels(call, each).why_not(load_when::needed)) return refusal;
   }
   return "";

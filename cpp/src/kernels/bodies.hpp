@@ -4,6 +4,8 @@
 // with a `Gpu` of its own: `gpu.cuh` documents its members.
 #include "kernels/add/atomic.hpp"
 #include "kernels/add/grouped.hpp"
+#include "kernels/codec/decode.hpp"
+#include "kernels/codec/encode.hpp"
 #include "kernels/copy/casts.hpp"
 #include "kernels/copy/pieces.hpp"
 #include "kernels/copy/planes.hpp"
@@ -27,3 +29,11 @@
   X(add_in_bulk, add_in_bulk_arguments) \
   X(start_grouping, sample_arguments)   \
   X(add_grouped, grouped_arguments)
+
+#define STREAMCOPY_CODEC_KERNELS(X)    \
+  X(measure_blocks, measure_arguments) \
+  X(encode_blocks, encode_arguments)   \
+  X(decode_blocks, decode_arguments)
+
+#define STREAMCOPY_ALL_KERNELS(X) \
+  STREAMCOPY_COPY_KERNELS(X) STREAMCOPY_ADD_KERNELS(X) STREAMCOPY_CODEC_KERNELS(X)

@@ -46,6 +46,25 @@ struct gpu {
   STREAMCOPY_DEVICE void sync_warp() { __syncwarp(); }
   STREAMCOPY_DEVICE unsigned count_bits(unsigned mask) { return __popc(mask); }
 
+  /// The whole warp calls these two.
+  STREAMCOPY_DEVICE unsigned greatest_in_warp(unsigned value) {
+    STREAMCOPY_UNROLL
+    for (unsigned step = 1; step < warp_size; step *= 2) {
+      value = max(value, __shfl_xor_sync(~0U, value, step));
+    }
+    return value;
+  }
+
+  STREAMCOPY_DEVICE unsigned sum_of_earlier_lanes(unsigned value) {
+    unsigned sum = value;
+    STREAMCOPY_UNROLL
+    for (unsigned step = 1; step < warp_size; step *= 2) {
+      const unsigned below = __shfl_up_sync(~0U, sum, step);
+      if (threadIdx.x % warp_size >= step) sum += below;
+    }
+    return sum - value;
+  }
+
   /// The present lanes whose low `bits` of `value` equal this one's. The whole warp calls it.
   STREAMCOPY_DEVICE unsigned match(unsigned value, unsigned bits, bool present) {
     unsigned peers = __ballot_sync(~0U, present);

@@ -10,7 +10,7 @@
 namespace streamcopy::detail {
 
 /// Each is a module, loaded when it is first needed.
-enum class kernel_set : std::uint8_t { copy, add };
+enum class kernel_set : std::uint8_t { copy, add, codec };
 
 struct kernel_id {
   kernel_set set;
@@ -20,22 +20,25 @@ struct kernel_id {
 #define STREAMCOPY_NAME(name, Arguments) #name,
 inline constexpr std::array copy_kernel_names{STREAMCOPY_COPY_KERNELS(STREAMCOPY_NAME)};
 inline constexpr std::array add_kernel_names{STREAMCOPY_ADD_KERNELS(STREAMCOPY_NAME)};
+inline constexpr std::array codec_kernel_names{STREAMCOPY_CODEC_KERNELS(STREAMCOPY_NAME)};
 #undef STREAMCOPY_NAME
 
 consteval kernel_id kernel_named(std::string_view name) {
   const auto position_in = [&](const auto& names) {
     return static_cast<std::uint8_t>(std::ranges::find(names, name) - names.begin());
   };
-  return position_in(copy_kernel_names) < copy_kernel_names.size()
-             ? kernel_id{kernel_set::copy, position_in(copy_kernel_names)}
-             : kernel_id{kernel_set::add, position_in(add_kernel_names)};
+  if (position_in(copy_kernel_names) < copy_kernel_names.size()) {
+    return {kernel_set::copy, position_in(copy_kernel_names)};
+  }
+  return position_in(add_kernel_names) < add_kernel_names.size()
+             ? kernel_id{kernel_set::add, position_in(add_kernel_names)}
+             : kernel_id{kernel_set::codec, position_in(codec_kernel_names)};
 }
 
 // The kernel that takes a type of arguments.
 #define STREAMCOPY_DEFINE(name, Arguments) \
   constexpr kernel_id kernel_for(const kernels::Arguments&) noexcept { return kernel_named(#name); }
-STREAMCOPY_COPY_KERNELS(STREAMCOPY_DEFINE)
-STREAMCOPY_ADD_KERNELS(STREAMCOPY_DEFINE)
+STREAMCOPY_ALL_KERNELS(STREAMCOPY_DEFINE)
 #undef STREAMCOPY_DEFINE
 
 /// Loading waits for all running GPU work.

@@ -10,6 +10,7 @@ namespace {
 
 loaded_module load(kernel_set which, int device) {
   if (which == kernel_set::copy) return load_module(copy_ptx, copy_kernel_names);
+  if (which == kernel_set::codec) return load_module(codec_ptx, codec_kernel_names);
   return load_module(traits_of(device).compute_major >= 9 ? add_sm_90_ptx : add_ptx,
                      add_kernel_names);
 }

@@ -40,10 +40,11 @@ arena::range arena::take(std::size_t nbytes) {
   return cut(tightest, nbytes);
 }
 
-std::size_t arena::slab_bytes_for(std::size_t nbytes) const noexcept {
+std::size_t arena::slab_bytes_for(std::size_t nbytes, slab_size size) const noexcept {
   if (nbytes <= usual_slab_bytes_) return usual_slab_bytes_;
-  if (nbytes >= exact_from_bytes) return round_up(nbytes, huge_page_bytes);
-  return round_up(nbytes, std::bit_floor(nbytes) / 16);  // Few sizes, so that slabs get reused.
+  if (nbytes >= exact_from_bytes || size == slab_size::exact)
+    return round_up(nbytes, huge_page_bytes);
+  return round_up(nbytes, std::bit_floor(nbytes) / 16);
 }
 
 arena::range arena::add(const raw_memory& slab, std::size_t nbytes) {
@@ -111,7 +112,7 @@ raw_memory arena::slab_at(std::uintptr_t address) {
   return address - address_of(slab.base) < slab.nbytes ? slab : raw_memory{};
 }
 
-std::optional<raw_memory> arena::remove_unused(bool only_mapped) {
+std::optional<raw_memory> arena::remove_unused(bool only_mapped, const std::byte* address) {
   const std::scoped_lock lock{mutex_};
   merge_recent();
   // No slab is below the usual size, so each range from there on is a whole one.
@@ -119,6 +120,7 @@ std::optional<raw_memory> arena::remove_unused(bool only_mapped) {
        ++free) {
     const raw_memory slab = slabs_.at(free->second);
     if (only_mapped && !slab.mapped) continue;
+    if (address != nullptr && address_of(address) - address_of(slab.base) >= slab.nbytes) continue;
     by_size_.erase(free);
     by_end_.erase(slab.base + slab.nbytes);
     slabs_.erase(slab.base);

@@ -2,6 +2,7 @@
 
 #include "driver/allocations.hpp"
 #include "support/basics.hpp"
+#include "support/block.hpp"
 
 #include <atomic>
 #include <cstddef>
@@ -31,7 +32,8 @@ class arena : immovable {
   [[nodiscard]] range take(std::size_t nbytes);
 
   /// The size of slab to add for a request that did not fit.
-  [[nodiscard]] std::size_t slab_bytes_for(std::size_t nbytes) const noexcept;
+  [[nodiscard]] std::size_t slab_bytes_for(std::size_t nbytes,
+                                           slab_size size = slab_size::common) const noexcept;
 
   /// Adds a slab, and takes a range for `nbytes` from it unless that is zero.
   range add(const raw_memory& slab, std::size_t nbytes);
@@ -39,8 +41,9 @@ class arena : immovable {
   /// Takes back what `take` or `add` returned.
   void give(range used);
 
-  /// Gives up the smallest slab with nothing taken.
-  [[nodiscard]] std::optional<raw_memory> remove_unused(bool only_mapped);
+  /// Gives up the smallest slab with nothing taken, or only the one that has `address`.
+  [[nodiscard]] std::optional<raw_memory> remove_unused(bool only_mapped,
+                                                        const std::byte* address = nullptr);
 
   [[nodiscard]] bool has_unused();
 

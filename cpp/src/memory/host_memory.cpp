@@ -84,12 +84,12 @@ class host_cache final : public cache {
  public:
   slab_pool<Source> pool{2 * mib};
 
-  block allocate(std::size_t nbytes) {
+  block allocate(std::size_t nbytes, slab_size size = slab_size::common) {
     block found = pool.take(nbytes);
     if (!found) {
       std::call_once(enlisted_, [this] { enlist(); });
       make_room(nbytes);
-      found = pool.grow(nbytes);
+      found = pool.grow(nbytes, size);
     }
     if (found) peak_bytes_ = std::max(peak_bytes_.load(), pool.slabs().taken_bytes());
     return found;
@@ -120,16 +120,24 @@ auto& pageable() { return immortal<host_cache<pageable_source, setting::host_cac
 
 }  // namespace
 
-block try_allocate_pinned(std::size_t nbytes) { return pinned().allocate(nbytes); }
+block try_allocate_pinned(std::size_t nbytes, slab_size size) {
+  return pinned().allocate(nbytes, size);
+}
 
-block allocate_pinned_block(std::size_t nbytes) {
+block allocate_pinned_block(std::size_t nbytes, slab_size size) {
   static const auto physical_bytes =
       static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
   const bool could_fit = nbytes < physical_bytes;
   block found;
-  const auto allocate = [&] { return could_fit && (found = try_allocate_pinned(nbytes)); };
+  const auto allocate = [&] { return could_fit && (found = try_allocate_pinned(nbytes, size)); };
   if (!allocate()) allocate_or_reclaim(nbytes, "pinned", allocate, [&] { return could_fit; });
   return found;
+}
+
+void release_pinned_slab(const std::byte* address) {
+  const relaxed_mode relaxed;
+  const blocking_permit permit;
+  pinned().pool.shrink_to(0, permit ? freeing::blocking : freeing::quiet, address);
 }
 
 bool is_own_pinned(std::uintptr_t address, std::size_t nbytes) {

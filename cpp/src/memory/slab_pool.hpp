@@ -25,18 +25,18 @@ class slab_pool : immovable, public block_source {
   [[nodiscard]] block take(std::size_t nbytes) { return lend(slabs_.take(nbytes)); }
 
   /// From a new slab. Empty if the source has none, and for zero bytes.
-  [[nodiscard]] block grow(std::size_t nbytes) {
-    const raw_memory slab = source_.obtain(slabs_.slab_bytes_for(nbytes));
+  [[nodiscard]] block grow(std::size_t nbytes, slab_size size = slab_size::common) {
+    const raw_memory slab = source_.obtain(slabs_.slab_bytes_for(nbytes, size));
     return slab.base != nullptr ? lend(slabs_.add(slab, nbytes)) : block{};
   }
 
   /// Gives back unused slabs until it has at most `most_bytes`, or none that `how` allows. False if
-  /// a memory wait kept it from that.
-  bool shrink_to(std::size_t most_bytes, freeing how) {
+  /// a memory wait kept it from that. With `address`, it gives back only the slab that has it.
+  bool shrink_to(std::size_t most_bytes, freeing how, const std::byte* address = nullptr) {
     while (slabs_.capacity_bytes() > most_bytes && driver_usable()) {
       const blocking_permit permit{unmapping_gate};
       if (!permit && !requires { typename Source::without_the_driver; }) return false;
-      const auto slab = slabs_.remove_unused(how == freeing::quiet);
+      const auto slab = slabs_.remove_unused(how == freeing::quiet, address);
       if (!slab) break;
       try {
         source_.release(*slab);

@@ -1,11 +1,18 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <utility>
 
 namespace streamcopy::detail {
+
+/// How large a new slab is made for a large block.
+enum class slab_size : std::uint8_t {
+  common,  ///< One of a few sizes, so that it gets reused.
+  exact,   ///< In whole huge pages.
+};
 
 /// What a block is given back to.
 class block_source {

@@ -41,7 +41,7 @@ class context_state : immovable {
   static inline std::atomic<std::size_t> events_created;
 
   /// By `kernel_set`. Null until loading has been tried.
-  std::array<std::atomic<const loaded_module*>, 2> modules{};
+  std::array<std::atomic<const loaded_module*>, 3> modules{};
 
  private:
   std::mutex mutex_;

@@ -1,17 +1,14 @@
 #include "api/batches.hpp"
 #include "api/leaf_pairs.hpp"
 #include "api/module.hpp"
+#include "api/snapshots.hpp"
 #include "interop/makers.hpp"
 
 // Copies into new host arrays.
 namespace bindings {
 namespace {
 
-void refuse_capture(python_call& current, std::optional<int> device, const char* what) {
-  if (!current.look([&](sc::stream_ref on) { return sc::is_capturing(on, device); })) return;
-  raise(PyExc_ValueError, what, ", which cannot be captured in a graph; copy into a pinned_empty ",
-        "array instead");
-}
+constexpr const char* download_waits = "the result of to_host_async waits for the stream";
 
 /// Fills the new pageable memory of `allocate(source)`, which gives an object and its address.
 template <class Allocate>
@@ -74,27 +71,6 @@ bool fits_a_snapshot(python_call& current, std::span<const operand> all, std::si
   });
 }
 
-/// Has a call follow all that may be writing its sources. Their device is current while the result
-/// lives.
-std::unique_ptr<sc::use_device> follow_sources(python_call& current, std::span<const operand> all) {
-  std::optional<int> device;
-  bool producer_unknown = false;
-  for (const operand& each : all) {
-    if (!each.is_on_a_gpu()) continue;
-    if (!device) device = each.device;
-    producer_unknown = producer_unknown || !each.producer;
-  }
-  std::unique_ptr<sc::use_device> on_device;
-  if (device && !single_device()) {
-    on_device = without_gil([&] { return std::make_unique<sc::use_device>(*device); });
-  }
-  refuse_capture(current, device, "the result of to_host_async waits for the stream");
-  if (producer_unknown) {
-    for (const auto& each : current_streams(device)) current.wait_for(each.handle, device);
-  }
-  return on_device;
-}
-
 /// The results of `to_host_async`, and the copies that fill them.
 ///
 /// A result is always pageable and private: a forked child shares pinned memory with its parent,
@@ -126,7 +102,7 @@ class new_host_arrays {
   py::object start(std::size_t least_snapshot_bytes) {
     std::size_t nbytes = 0;
     for (const sc::view& each : views_) nbytes += each.nbytes();
-    const auto on_device = follow_sources(current_, from_.all);
+    const auto on_device = follow_sources(current_, from_.all, download_waits);
     if (nbytes == 0) return make_transfer({}, {});
     const bool fits = fits_a_snapshot(current_, from_.all, least_snapshot_bytes, nbytes);
     sc::transfer done = fits ? take_snapshot() : copy_to_pinned();
@@ -206,7 +182,7 @@ py::object download_leaves(py::handle pairs, py::handle stream) {
   for (const operand& each : leaves.dsts) {
     if (each.is_on_a_gpu()) raise(PyExc_ValueError, each.name, " is on a GPU; use copy_tree");
   }
-  const auto on_device = follow_sources(current, leaves.srcs);
+  const auto on_device = follow_sources(current, leaves.srcs, download_waits);
   auto done = finish_batch<mode::run>(current, leaves.views, {.read = sc::read_mode::now});
   current.make_producers_wait();
   return done;

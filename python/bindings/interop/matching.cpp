@@ -1,7 +1,6 @@
 #include "interop/matching.hpp"
 
 namespace bindings {
-namespace {
 
 sc::cast_type cast_type_of(const py::dtype& dtype) {
   using enum sc::cast_type;
@@ -15,8 +14,6 @@ sc::cast_type cast_type_of(const py::dtype& dtype) {
       dtype.itemsize() == 2 && same_dtype(dtype, to_dtype(py::str{"bfloat16"}));
   return is_bfloat16 ? bfloat16 : none;
 }
-
-}  // namespace
 
 casting to_casting(py::handle cast) {
   return cast && to_bool(cast, {"cast"}) ? casting::on : casting::off;

@@ -10,6 +10,8 @@ enum class casting : std::uint8_t { not_offered, off, on };
 
 [[nodiscard]] casting to_casting(py::handle cast);
 
+[[nodiscard]] sc::cast_type cast_type_of(const py::dtype& dtype);
+
 /// Each gives an error's text if the two differ.
 [[nodiscard]] std::optional<std::string> dtype_mismatch(const operand& dst, const operand& src,
                                                         casting cast);

@@ -9,7 +9,7 @@ import gc
 import json
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import BuiltinFunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -31,11 +31,13 @@ def as_step(key: object) -> str:
 class Opened(NamedTuple):
     members: list[Any]
     make: Callable[[list[Any]], Any]
-    """Makes the result from other members. It is called once."""
+    """Makes the result from other members. With a `result`, it is called once."""
     key_of: Callable[[int], object] | None = None
     """A member's key, unless that is its position."""
     result: Any = None
     """The object that `make` will fill, if it exists already. Its members may refer to it."""
+    anew: Callable[[list[Any]], "Opened"] | None = None
+    """Where there is a `result`: gives the same for another one, with these members."""
 
 
 def as_it_is(value: object) -> Opened:
@@ -81,14 +83,11 @@ def open_instance(node: Any) -> Opened:
     names, dict_count = [*in_dict, *in_slots], len(in_dict)
     members += [*in_dict.values(), *in_slots.values()]
 
-    empty: Any = None if base in (tuple, frozenset) else base.__new__(kind)
-    if isinstance(node, defaultdict):
-        defaultdict.__init__(empty, node.default_factory)
-    elif isinstance(node, deque):
-        deque.__init__(empty, (), node.maxlen)
+    factory = node.default_factory if isinstance(node, defaultdict) else None
+    most_items = node.maxlen if isinstance(node, deque) else None
 
-    def make(members: list[Any]) -> Any:
-        items, made = members[:count], empty
+    def make(made: Any, members: list[Any]) -> Any:
+        items = members[:count]
         if made is None:
             made = base.__new__(kind, items)
         elif isinstance(made, dict):
@@ -110,7 +109,15 @@ def open_instance(node: Any) -> Opened:
             return Step(f".{names[position - count]}")
         return keys[position] if position < len(keys) else position
 
-    return Opened(members, make, key_of, empty)
+    def anew(members: list[Any]) -> Opened:
+        empty: Any = None if base in (tuple, frozenset) else base.__new__(kind)
+        if isinstance(empty, defaultdict):
+            defaultdict.__init__(empty, factory)
+        elif isinstance(empty, deque):
+            deque.__init__(empty, (), most_items)
+        return Opened(members, partial(make, empty), key_of, empty)
+
+    return anew(members)._replace(anew=anew)
 
 
 def open_items(items: dict[Any, Any], kind: Callable[[dict[Any, Any]], Any] = dict) -> Opened:

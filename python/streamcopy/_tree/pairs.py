@@ -105,6 +105,11 @@ class _Leaves:
         return (((opened.key_of or int)(i), each) for i, each in enumerate(opened.members))
 
 
+def refuse_temporaries(tree: object, name: str) -> None:
+    """Raises for a mapping that makes its arrays anew each time, so that they cannot be written."""
+    _Leaves(tree, name, True)
+
+
 def _spread_of(tensor: Any) -> str:
     return f"the shape {tuple(tensor.shape)} and placements {tuple(tensor.placements)}"
 

@@ -70,7 +70,7 @@ class Skeleton:
 
     def within_mover(self) -> Skeleton:
         """One that opens every object on the way to an array, and calls no `to`."""
-        return Skeleton("", self.gpu, self.is_snapshot, role_within_mover)
+        return type(self)("", self.gpu, self.is_snapshot, role_within_mover)
 
     def take_apart(self, tree: object) -> list[Any]:
         """Returns each array once."""
@@ -121,7 +121,7 @@ class Skeleton:
             return None
         elif opened := self._open(outer, key, node, opener):
             branch = _Branch(outer, key, opened.members)
-            _, branch.make, branch.key_of, branch.result = opened
+            _, branch.make, branch.key_of, branch.result, _ = opened
         else:
             if holds_arrays(node):
                 self._left.append(f"{self._path(outer, key)} is a {type(node).__name__}")
@@ -193,6 +193,11 @@ class Skeleton:
                 named = re.sub(r"\bsrcs\[(\d+)\]", lambda at: self.path_of_array(int(at[1])), text)
                 error.args = (named, *error.args[1:])
             raise
+
+    def numbers_by_path(self) -> dict[str, int]:
+        """For each place that has an array, its number."""
+        paths = (self._path(*each) for each in self._places)
+        return dict(zip(paths, self._numbers or range(len(self._places)), strict=True))
 
     def path_of_array(self, number: int) -> str:
         return self._path(*self._places[self._numbers.index(number) if self._numbers else number])

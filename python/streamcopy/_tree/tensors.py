@@ -76,5 +76,5 @@ def _open_whole(tensor: Any, skeleton: Skeleton) -> Opened:
         return Opened([], lambda _: on_host)
     if tensor.is_cuda and not skeleton.is_snapshot:
         return Opened([], lambda _: tensor)
-    kept = tensor.detach().clone() if skeleton.is_snapshot else tensor.detach()
+    kept = tensor.detach().to("cpu", copy=True) if skeleton.is_snapshot else tensor.detach()
     return Opened([], lambda _: kept.cuda(gpu()))

@@ -1,9 +1,9 @@
-"""`to_device_async`."""
+"""`to_device_async`, and the `Upload` that a `Stash` gives too."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -22,22 +22,26 @@ def _handles(device: int) -> tuple[int, ...]:
 
 @lru_cache(16)
 def _stream_beside(handles: tuple[int, ...], device: int) -> _core.Stream:
-    """It follows those streams, so a stalled one must not share it with another."""
-    return _core.Stream(device)
+    """It follows those streams, so a stalled one must not share it with another. Its kernels are
+    short, and the link may be waiting for them, so they go first."""
+    return _core.Stream(device, priority=-100)
 
 
 class Upload:
-    """The result of `to_device_async`, on its way. Dropping it unread is safe."""
+    """The result of `to_device_async` or `Stash.restore`, on its way. Dropping it unread is safe."""
 
-    def __init__(self, skeleton: Skeleton, arrays: list[Any], like: object, device: int) -> None:
+    def __init__(
+        self,
+        start: Callable[[_core.Stream, list[Any]], list[Any]],
+        fill: Callable[[list[Any]], Any],
+        device: int,
+    ) -> None:
+        """`start` returns the arrays and then the Transfer, and `fill` makes the tree of those."""
         # Until a library's stream has waited for the copy, it must not get this memory back.
         self._allocated: list[Any] = []
-        stream = _stream_beside(_handles(device), device)
-        *leaves, transfer = skeleton.naming_leaves(
-            _core.start_upload, arrays, stream, like, device, self._allocated
-        )
+        *leaves, transfer = start(_stream_beside(_handles(device), device), self._allocated)
         self._transfer: _core.Transfer = transfer
-        self._parts: tuple[Skeleton, list[Any]] | None = skeleton, leaves
+        self._parts: tuple[Callable[[list[Any]], Any], list[Any]] | None = fill, leaves
         self._device, self._homes = device, _handles(device)
         self._tree: Any = None
         self._lock = threading.Lock()
@@ -74,7 +78,7 @@ class Upload:
             self._transfer.block()
         if not self._parts:
             return
-        skeleton, leaves = self._parts
+        fill, leaves = self._parts
         if handles != self._homes:  # Their memory is reused in another stream's order.
             copies = {
                 id(each): library_of(type(each)).for_current_stream(each)
@@ -85,11 +89,16 @@ class Upload:
                 _core.keep_alive(each, *self._allocated)
         self._allocated.clear()
         self._parts = None
-        self._tree = skeleton.fill(leaves)
+        self._tree = fill(leaves)
 
     def __await__(self) -> Generator[Any, None, Any]:
         yield from self._transfer.__await__()
         return self.result()
+
+
+def refuse_capture(device: int, message: str) -> None:
+    if any(_core.is_capturing(each, device) for each in _handles(device)):
+        raise ValueError(message)
 
 
 def to_device_async(tree: Any, *, like: object = "source", device: object = None) -> Upload:
@@ -99,9 +108,12 @@ def to_device_async(tree: Any, *, like: object = "source", device: object = None
     and a pinned one may be changed once the `Upload` is done.
     """
     number = _core.device_of_tree(None, to_device_number(device))
-    if any(_core.is_capturing(each, number) for each in _handles(number)):
-        raise ValueError("to_device_async cannot be captured in a graph; use to_device_tree")
+    refuse_capture(number, "to_device_async cannot be captured in a graph; use to_device_tree")
     skeleton = Skeleton("tree", lambda: number, False)
     arrays = skeleton.take_apart(tree)
     skeleton.warn()
-    return Upload(skeleton, arrays, like, number)
+
+    def start(stream: _core.Stream, allocated: list[Any]) -> list[Any]:
+        return skeleton.naming_leaves(_core.start_upload, arrays, stream, like, number, allocated)
+
+    return Upload(start, skeleton.fill, number)
