@@ -8,9 +8,11 @@ import functools
 import pytest
 
 import streamcopy as sc
+from contenders import peer
 from recorded import Ratios
 from streamcopy import _system
 from streamcopy._tools.bench import method
+from transformer import load_weights
 
 _results = {}
 _notes = []
@@ -19,12 +21,20 @@ _ratios = functools.cache(Ratios)
 
 def pytest_addoption(parser):
     parser.addoption("--chart", metavar="FILE.png", help="draw the headline figures")
+    parser.addoption("--weights", metavar="FILE", help="trained bfloat16 weights, as safetensors")
     parser.addoption("--record", action="store_true", help="keep this run's ratios for later ones")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _warm():
     sc.warm_up()
+
+
+@pytest.fixture(scope="session")
+def trained(request):
+    """A function that fills tensors with trained weights, since random bits do not compress."""
+    peer("PyTorch")
+    return load_weights(request.config.getoption("--weights"))
 
 
 @pytest.fixture

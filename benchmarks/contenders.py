@@ -2,8 +2,10 @@ import functools
 import statistics
 import time
 
+import numpy as np
 import pytest
 
+import streamcopy as sc
 from streamcopy._config import settings
 from streamcopy._tools.bench import find_peers
 from streamcopy._tools.bench.method import Timing, Trial
@@ -45,3 +47,11 @@ def peer(name):
 
 def each_of(workloads):
     return pytest.mark.parametrize("workload", workloads, ids=lambda each: each.name)
+
+
+def over_the_link(nbytes, upload):
+    pinned, device = sc.pinned_empty(nbytes), sc.device_empty(nbytes)
+    pinned[:] = 7
+    sc.copy(device, pinned).wait()
+    dst, src = (device, pinned) if upload else (pinned, device)
+    return Trial(lambda: sc.copy(dst, src).wait(), int, lambda _: sc.to_host(dst)[-1], np.uint8(7))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import streamcopy as sc
-from contenders import peer
+from contenders import over_the_link, peer
 from streamcopy._tools.bench.method import BEST_PEER, LIMIT, OURS, Target, Trial, Workload
 from streamcopy._tree import downloads
 
@@ -57,14 +57,6 @@ def test_loading(weights, tmp_path, race, note):
         Workload("load 2 GB", 2 * sum(SIZES), lambda: trials, Target(BEST_PEER, 1)),
         Target("load_file", 5),
     )
-
-
-def over_the_link(nbytes, upload):
-    pinned, device = sc.pinned_empty(nbytes), sc.device_empty(nbytes)
-    pinned[:] = 7
-    sc.copy(device, pinned).wait()
-    dst, src = (device, pinned) if upload else (pinned, device)
-    return Trial(lambda: sc.copy(dst, src).wait(), int, lambda _: sc.to_host(dst)[-1], np.uint8(7))
 
 
 @pytest.mark.parametrize(("stored", "factor"), [("bfloat16", 5), ("float32", 4)])

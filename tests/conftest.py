@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import streamcopy as sc
 from streamcopy import _system
+from streamcopy._tree import uploads
 from support import allocators, simulator
 from support.basics import eventually, let_releases_run
 
@@ -75,6 +76,14 @@ def stream():
 @pytest.fixture
 def other():
     return sc.Stream()
+
+
+@pytest.fixture
+def upload_stream(monkeypatch):
+    """The one that every Upload takes."""
+    stream = sc.Stream()
+    monkeypatch.setattr(uploads, "_stream_beside", lambda *_: stream)
+    return stream
 
 
 @pytest.fixture(params=["created", "legacy", "per-thread"])

@@ -191,6 +191,10 @@ def test_private_methods_have_public_ones_in_their_place(torch):
     assert storage.share_memory_() == "safely shared"
     undo()
     torch_internals.destroy(object())
+    assert (torch_internals.version_of(storage), torch_internals.base_of(storage)) == (
+        None,
+        storage,
+    )
     assert storage.share_memory_() == "shared"
 
 

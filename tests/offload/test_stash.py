@@ -13,7 +13,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streamcopy as sc
-from streamcopy._tree import uploads
 from streamcopy.testing import capture, stall
 from support.allocators import read_later, write_later
 from support.basics import (
@@ -33,13 +32,6 @@ from support.memory import KINDS, Memory
 from support.weights import bits_of, weights
 
 either_way = pytest.mark.parametrize("compress", [False, True], ids=["raw", "compressed"])
-
-
-@pytest.fixture
-def upload_stream(monkeypatch):
-    stream = sc.Stream()
-    monkeypatch.setattr(uploads, "_stream_beside", lambda *_: stream)
-    return stream
 
 
 ARRAYS = st.builds(np.arange, st.integers(0, 9), dtype=st.sampled_from(["u1", "f4", "i8"]))

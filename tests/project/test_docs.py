@@ -23,6 +23,7 @@ EXAMPLES = {
     "double_buffer": "32 messages arrived intact",
     "embedding_gradient": "2048 gradients added",
     "kv_cache_offload": "3 sequences swapped out and back, intact",
+    "offload": "3 steps trained, with the student asleep between them",
     "prefetch_input_loop": "20 batches arrived intact",
 }
 

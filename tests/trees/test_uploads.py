@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import streamcopy as sc
-from streamcopy._tree import uploads
 from streamcopy.testing import capture, stall
 from support.allocators import StandIn, read_later, write_later
 from support.basics import (
@@ -18,12 +17,6 @@ from support.basics import (
     stalled_for_a_moment,
     values_in,
 )
-
-
-@pytest.fixture
-def upload_stream(stream, monkeypatch):
-    monkeypatch.setattr(uploads, "_stream_beside", lambda *_: stream)
-    return stream
 
 
 def test_block_holds_up_a_stream_and_not_the_host(stream, any_stream):

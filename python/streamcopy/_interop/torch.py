@@ -223,6 +223,11 @@ def _watch(tensor: Any, name: str) -> tuple[object, Callable[[], int], object]:
 
 def check_memory(tensor: Any, name: str) -> None:
     """Refuse a tensor whose memory does not hold its values."""
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError(
+            f"{name} is a lazily conjugated or negated view, so its memory holds other values; "
+            "call resolve_conj().resolve_neg() first"
+        )
     try:
         has_memory = tensor.numel() == 0 or tensor.untyped_storage().data_ptr() != 0
     except RuntimeError:
@@ -232,9 +237,4 @@ def check_memory(tensor: Any, name: str) -> None:
         raise TypeError(
             f"{name} is no dense array in memory: this {type(tensor).__name__} has no storage of "
             f"its own; pass {way_out}"
-        )
-    if tensor.is_conj() or tensor.is_neg():
-        raise ValueError(
-            f"{name} is a lazily conjugated or negated view, so its memory holds other values; "
-            "call resolve_conj().resolve_neg() first"
         )

@@ -66,6 +66,20 @@ def coo_parts(tensor: Any) -> tuple[Any, Any, bool]:
     return tensor.indices(), tensor.values(), True
 
 
+def version_of(tensor: Any) -> int | None:
+    """It rises with each change in place. A tensor that was made in inference mode has none."""
+    try:
+        return int(tensor._version)
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def base_of(tensor: Any) -> Any:
+    """The tensor that it is a view of, or else itself."""
+    base = getattr(tensor, "_base", None)
+    return tensor if base is None else base
+
+
 def pytree_parts(node: object) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
     """The members of a type that is registered as a pytree, and what makes one from others."""
     registry = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {})

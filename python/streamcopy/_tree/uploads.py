@@ -28,7 +28,7 @@ def _stream_beside(handles: tuple[int, ...], device: int) -> _core.Stream:
 
 
 class Upload:
-    """The result of `to_device_async` or `Stash.restore`, on its way. Dropping it unread is safe."""
+    """The result of `to_device_async` or `Stash.restore`, on its way. It may be dropped unread."""
 
     def __init__(
         self,

@@ -1,9 +1,22 @@
 """Our additions to PyTorch. Importing it lets `torch.compile` trace `copy` and `to_device`."""
 
 from streamcopy.torch import _operators
+from streamcopy.torch._activations import offload_activations
+from streamcopy.torch._offload import Offload, offload
 from streamcopy.torch._override import disable, enable, enabled
+from streamcopy.torch._sleep import Asleep, sleep
 from streamcopy.torch._stager import Stager
 
-__all__ = ["Stager", "disable", "enable", "enabled"]
+__all__ = [
+    "Asleep",
+    "Offload",
+    "Stager",
+    "disable",
+    "enable",
+    "enabled",
+    "offload",
+    "offload_activations",
+    "sleep",
+]
 
 _operators.register()

@@ -1,0 +1,133 @@
+"""A stash of 4 GiB of trained weights, and `sleep` and `wake` of 8 GiB."""
+
+import time
+
+import numpy as np
+import pytest
+
+import streamcopy as sc
+from contenders import over_the_link, peer
+from streamcopy._tools.bench.method import LIMIT, OURS, Target, Trial, Workload
+from streamcopy._tools.bench.products import beside_products
+
+GIB = 1 << 30
+
+
+def tensors(gibibytes, fill):
+    torch = peer("PyTorch").torch
+    fill(
+        made := [
+            torch.empty(16 << 20, dtype=torch.bfloat16, device="cuda")
+            for _ in range(32 * gibibytes)
+        ]
+    )
+    return made
+
+
+def checksums(arrays):
+    return np.array([int(each.view(peer("PyTorch").torch.int32).sum()) for each in arrays])
+
+
+def restoring(kept, source):
+    torch = peer("PyTorch").torch
+    out = [*map(torch.zeros_like, source)]
+    return Trial(
+        lambda: kept.restore(out=out).result(), torch.cuda.synchronize, checksums, checksums(source)
+    )
+
+
+@pytest.mark.parametrize(("compress", "factor"), [(True, 1.3), (False, 0.95)])
+def test_restoring(compress, factor, trained, race, note):
+    with sc.stash(source := tensors(4, trained), compress=compress) as kept:
+        trials = {OURS: restoring(kept, source), LIMIT: over_the_link(4 * GIB, upload=True)}
+        name = f"restore 4 GiB of {'compressed ' * compress}bfloat16"
+        race(Workload(name, 4 * GIB, lambda: trials, Target(LIMIT, factor)))
+        if compress:
+            share = kept.host_nbytes / kept.nbytes
+            note(f"{name}: {share:.3f}x the host memory, {'met' if share <= 0.73 else 'MISSED'}.")
+
+
+@pytest.mark.parametrize("compress", [True, False])
+def test_stashing_with_warm_memory(compress, trained, race):
+    source = tensors(4, trained)
+
+    def stash():
+        (kept := sc.stash(source, compress=compress)).wait()
+        return kept
+
+    def let_its_memory_come_back():
+        time.sleep(0.02)
+
+    def fetch(kept):
+        return checksums(kept.restore().result())
+
+    trials = {
+        OURS: Trial(stash, int, fetch, checksums(source), before=let_its_memory_come_back),
+        LIMIT: over_the_link(4 * GIB, upload=False),
+    }
+    name = f"stash 4 GiB{', compressed' * compress}"
+    race(
+        Workload(name, 4 * GIB, lambda: trials, None if compress else Target(LIMIT, 0.95), calls=1)
+    )
+
+
+def test_decoding_beside_kernels(trained, race):
+    library, source = peer("PyTorch"), tensors(1, trained)
+    side, out = library.torch.cuda.Stream(), [*map(library.torch.zeros_like, source)]
+    with sc.stash(source, compress=True) as kept:
+        ours = Trial(
+            lambda: kept.restore(out=out).result(),
+            side.synchronize,
+            checksums,
+            checksums(source),
+            lambda: library.torch.cuda.stream(side),
+        )
+        trials = {OURS: ours, LIMIT: over_the_link(GIB, upload=True)}
+        race(beside_products(library, "decoding 1 GiB", GIB, True, lambda: trials)[1])
+
+
+def test_sleeping_and_waking(trained, note, compare):
+    torch = peer("PyTorch").torch
+    model = torch.nn.ParameterList(tensors(8, trained)).requires_grad_(False)
+    expected = checksums(model)
+
+    def ours():
+        return sc.torch.sleep(model).wake
+
+    def by_to():
+        model.to("cpu")
+        torch.cuda.empty_cache()
+        return lambda: model.to("cuda")
+
+    def by_pinned_copies():
+        for each in model:
+            host = torch.empty_like(each, device="cpu", pin_memory=True)
+            each.data = host.copy_(each, non_blocking=True)
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return lambda: model.to("cuda", non_blocking=True)
+
+    def seconds(sleep):
+        """From cold, and back."""
+        sc.trim()
+        began, wake = time.perf_counter(), sleep()
+        asleep = time.perf_counter()
+        wake()
+        torch.cuda.synchronize()
+        taken = asleep - began, time.perf_counter() - asleep
+        assert np.array_equal(checksums(model), expected)
+        return taken
+
+    (link := over_the_link(GIB, upload=True)).check()
+    link_seconds = 8 * min(link.run(1) for _ in range(3))
+    out, back = min((seconds(ours) for _ in range(3)), key=sum)
+    theirs = {'.to("cpu")': seconds(by_to), "pinned copies": seconds(by_pinned_copies)}
+    best = min(map(sum, theirs.values()))
+    compare(lambda: {"best peer": best / sum(seconds(ours))})
+    targets = (8 / out, 10, "GiB/s out"), (link_seconds / back, 0.9, "of the link back")
+    targets += ((best / (out + back), 3, "times the better peer"),)
+    note(
+        f"sleep and wake of 8 GiB take {out:.2f} and {back:.2f} s; "
+        + "; ".join(f"{name} {each[0]:.2f} and {each[1]:.2f}" for name, each in theirs.items())
+        + "".join(f". {a:.2f} {what}, {'met' if a >= b else 'MISSED'}" for a, b, what in targets)
+    )
