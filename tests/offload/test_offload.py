@@ -60,6 +60,9 @@ def test_each_pass_is_right_whichever_stream_is_late(ahead, compress, which, upl
     model, resident, offloaded = twins(
         lambda: Model(4, 128).bfloat16(), ahead=ahead, compress=compress
     )
+    if DEVICE == "cpu":  # A copy into pageable memory would be complete on return.
+        for slot in offloaded._slots._slots:
+            slot.bytes = sc.pinned_empty(len(slot.bytes), like="torch")
     with offloaded:
         assert (offloaded.host_nbytes < 0.8 * offloaded.nbytes) == compress
         inputs = [tokens(0), tokens(1)]
