@@ -30,10 +30,10 @@ maker_set makers_like_sources() {
 
 void refuse_several_devices(std::span<const operand> all, int device) {
   for (const operand& each : all) {
-    if (each.device.value_or(device) == device) continue;
-    raise(PyExc_ValueError, each.name, " is on device ", *each.device,
-          " but the stash is for device ", device,
-          "; make a stash for each device, on a stream of that device");
+    const int its_own = each.device.value_or(device);
+    if (its_own == device) continue;
+    raise(PyExc_ValueError, each.name, " is on device ", its_own, " but the stash is for device ",
+          device, "; make a stash for each device, on a stream of that device");
   }
 }
 
@@ -122,7 +122,7 @@ sc::view in_order_of(const source_array& source, operand& dst) {
         source.dense_strides[i],
         {static_cast<std::size_t>(shape[i]), dst.strides.empty() ? row_major : dst.strides[i]}};
   }
-  std::ranges::stable_sort(axes, std::greater{}, [](const auto& each) { return each.first; });
+  std::ranges::sort(axes, std::greater{}, [](const auto& each) { return each.first; });
   made.dimensions.clear();
   for (const auto& each : axes) made.dimensions.push_back(each.second);
   return made;
