@@ -28,7 +28,7 @@ from support.basics import (
     values_in,
 )
 from support.kinds import VALUES, describe, nestings
-from support.memory import KINDS, Memory
+from support.memory import KINDS, Foreign, Memory
 from support.weights import bits_of, weights
 
 either_way = pytest.mark.parametrize("compress", [False, True], ids=["raw", "compressed"])
@@ -115,6 +115,25 @@ def test_it_reads_the_device_in_stream_order_and_the_host_at_once(stream):
         with pytest.raises(TimeoutError):
             upload.wait(0.05)
     assert [*map(values_in, upload.result())] == [{7}, {2}, {3}]
+
+
+READS_AT_ONCE = {
+    "stash": lambda tree, stream: sc.stash(tree, stream).restore().result,
+    "to_host_async": lambda tree, stream: (
+        sc.to_host_async(tree, stream, out=sc.pinned_like(tree)).result
+    ),
+}
+
+
+@pytest.mark.parametrize("start", READS_AT_ONCE.values(), ids=READS_AT_ONCE)
+def test_a_device_array_in_pinned_memory_is_read_in_stream_order(start, stream):
+    pinned, sevens = pinned_filled(192, 2), device_filled(64, 7)
+    mapped = Foreign(pinned.ctypes.data + 64, (64,), owner=pinned, stream=stream.handle)
+    with stall(stream):
+        sc.copy(mapped, sevens, stream)
+        finish = start([pinned[:64], mapped, pinned[128:]], stream)
+        pinned[:] = 9
+    assert [*map(values_in, finish())] == [{2}, {7}, {2}]
 
 
 def test_later_work_on_the_sources_stream_waits_until_it_is_read(allocator, other):

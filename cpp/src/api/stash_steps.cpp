@@ -10,10 +10,14 @@ namespace {
 
 constexpr const char* stash_name = "streamcopy.stash";
 
+/// A device array is read in stream order even if it lies in pinned memory.
+read_mode when_to_read(const view& src, side operands) noexcept {
+  return operands == side::src && !src.on_device ? read_mode::now : read_mode::automatic;
+}
+
 template <class Planner>
-void run_within(const stream_call& around, side role, Planner planner) {
+void run_within(const stream_call& around, read_mode read, Planner planner) {
   stream_call call{around.ref(), around.device()};
-  const read_mode read = role == side::src ? read_mode::now : read_mode::automatic;
   call_terms terms;
   plan_and_run(call, gather_facts(call, read, kernel_use::automatic), terms, stash_name,
                [&](plan& out, const call_facts& facts) { planner(out, call, facts); });
@@ -42,7 +46,7 @@ stash_operands::stash_operands(std::span<const view> given, side which, stream_c
       bytes.arrange(side::dst);
       written.add(bytes, no_source, i);
     } else {
-      report_read(each.was_read, own_pinned_memory, facts, read_mode::now, false);
+      report_read(each.was_read, own_pinned_memory, facts, when_to_read(each, which), false);
     }
     uses.add(std::exchange(each.within, {}).state, writes ? access::write : access::read);
     each.was_read = nullptr;
@@ -60,8 +64,9 @@ void range_copies::add(const view& whole, std::size_t begin, std::size_t nbytes,
     contiguous += dst.run_bytes;
     if (role_ == side::dst) std::swap(dst, part);
     if (dst.dimensions.empty() && part.dimensions.empty()) {
-      dsts_.push_back(std::move(dst));
-      srcs_.push_back(std::move(part));
+      auto& [dsts, srcs] = batches_[when_to_read(part, role_)];
+      dsts.push_back(std::move(dst));
+      srcs.push_back(std::move(part));
     } else {
       strided_.emplace_back(std::move(dst), std::move(part));
     }
@@ -71,16 +76,16 @@ void range_copies::add(const view& whole, std::size_t begin, std::size_t nbytes,
 void range_copies::queue() {
   // The parts of a transposed view interleave, which a batch would check run by run.
   for (const auto& pair : std::exchange(strided_, {})) {
-    run_within(around_, role_, [&](plan& out, stream_call& call, const call_facts& facts) {
-      plan_copy(out, pair.first, pair.second, call, facts);
+    run_within(around_, when_to_read(pair.second, role_),
+               [&](plan& out, stream_call& call, const call_facts& facts) {
+                 plan_copy(out, pair.first, pair.second, call, facts);
+               });
+  }
+  for (const auto& batch : std::exchange(batches_, {})) {
+    run_within(around_, batch.first, [&](plan& out, stream_call& call, const call_facts& facts) {
+      plan_batch(out, batch.second.first, batch.second.second, call, facts);
     });
   }
-  if (dsts_.empty()) return;
-  run_within(around_, role_, [&](plan& out, stream_call& call, const call_facts& facts) {
-    plan_batch(out, dsts_, srcs_, call, facts);
-  });
-  dsts_.clear();
-  srcs_.clear();
 }
 
 kernels::codec_arguments codec_launcher::locate(const codec_chunk& chunk, range_copies& detours) {

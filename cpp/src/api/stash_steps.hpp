@@ -3,6 +3,8 @@
 #include "execute/run.hpp"
 #include "plan/stash.hpp"
 
+#include <map>
+
 // The calls that a stash is made of. They hold nothing and follow no operand's history: the call
 // around them does both.
 namespace streamcopy::detail {
@@ -31,8 +33,7 @@ class range_copies {
  private:
   const stream_call& around_;
   side role_;
-  std::vector<view> dsts_;
-  std::vector<view> srcs_;
+  std::map<read_mode, std::pair<std::vector<view>, std::vector<view>>> batches_;
   std::vector<std::pair<view, view>> strided_;
 };
 

@@ -183,7 +183,24 @@ py::object download_leaves(py::handle pairs, py::handle stream) {
     if (each.is_on_a_gpu()) raise(PyExc_ValueError, each.name, " is on a GPU; use copy_tree");
   }
   const auto on_device = follow_sources(current, leaves.srcs, download_waits);
-  auto done = finish_batch<mode::run>(current, leaves.views, {.read = sc::read_mode::now});
+  // Host arrays are read now. A device array is read in stream order, even in pinned memory.
+  const view_pairs& all = leaves.views;
+  view_pairs now = all;
+  view_pairs later = all;
+  for (std::size_t i = 0; i < all.srcs.size(); ++i) {
+    view_pairs& without = all.srcs[i].on_device || all.srcs[i].allocated_on ? now : later;
+    without.dsts[i] = without.srcs[i] = {};
+  }
+  auto done = current.start([&](core_arguments& terms) {
+    sc::batch_options options = terms.for_batch({});
+    if (std::ranges::any_of(now.srcs, [](const sc::view& each) { return each.nbytes() > 0; })) {
+      static_cast<void>(sc::explain_batch(all.dsts, all.srcs, terms.stream));  // For its checks.
+      options.read = sc::read_mode::now;
+      sc::copy_batch(now.dsts, now.srcs, terms.stream, options);
+      options.read = sc::read_mode::automatic;
+    }
+    return sc::copy_batch(later.dsts, later.srcs, terms.stream, std::move(options));
+  });
   current.make_producers_wait();
   return done;
 }
