@@ -161,7 +161,7 @@ class addition {
       const layer_pair ends{at_offset(made.side.data), static_cast<const std::byte*>(src_.data),
                             &scratch, &memory};
       row_geometry rows{
-          {{{.run_bytes = row_bytes_}, {0, made.side.pitch_bytes, src_.pitch_bytes}, {ends}}},
+          {layer_group::of_runs(row_bytes_, made.side.pitch_bytes, src_.pitch_bytes, ends)},
           row_bytes_,
           true};
       rows.summarise(device_);

@@ -154,8 +154,7 @@ row_operands::row_operands(const rows& dst, const rows& src, std::size_t row_byt
   for (const auto& [offset, nbytes] : parts.empty() ? std::span{&whole, 1} : parts) {
     const layer_pair only{at_offset(address_of(dst.data) + offset),
                           at_offset(address_of(src.data) + offset), &dst_memory, &src_memory};
-    geometry.groups.push_back(
-        {{.run_bytes = nbytes}, {0, dst.pitch_bytes, src.pitch_bytes}, {only}});
+    geometry.groups.push_back(layer_group::of_runs(nbytes, dst.pitch_bytes, src.pitch_bytes, only));
   }
   geometry.summarise(call.device());
 }

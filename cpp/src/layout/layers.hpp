@@ -27,6 +27,15 @@ struct layer_group {
   axis rows;   ///< Only its strides count.
   std::vector<layer_pair> layers{};
 
+  /// One layer, whose rows are each a single run.
+  [[nodiscard]] static layer_group of_runs(std::size_t run_bytes, std::ptrdiff_t dst_pitch_bytes,
+                                           std::ptrdiff_t src_pitch_bytes, layer_pair only) {
+    layer_group made{.rows = {0, dst_pitch_bytes, src_pitch_bytes}};
+    made.row.run_bytes = run_bytes;
+    made.layers.push_back(only);
+    return made;
+  }
+
   [[nodiscard]] std::size_t runs_a_row() const noexcept {
     return layers.size() * (row.nbytes() / row.run_bytes);
   }

@@ -139,9 +139,8 @@ void plan_staged(plan& out, const row_geometry& rows, const row_selection& dst,
                                       {chunk.dst_memory->in, chunk.src_memory->in}});
         return;
       }
-      row_geometry part{{{{.run_bytes = row_bytes},
-                          {0, up ? device_pitch : packed, up ? packed : device_pitch},
-                          {chunk}}}};
+      row_geometry part{{layer_group::of_runs(row_bytes, up ? device_pitch : packed,
+                                              up ? packed : device_pitch, chunk)}};
       part.summarise(facts.device);
       row_launch indices{kernel_rows_of(dst), kernel_rows_of(src), 0, count};
       (up ? indices.src : indices.dst).side.rows = count;
