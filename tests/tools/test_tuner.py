@@ -92,6 +92,32 @@ def test_a_planted_count_crossover_is_found_whatever_a_change_of_route_costs(mon
     assert tuned == {"upload_kernel_min_pieces": 7}
 
 
+@pytest.mark.parametrize(("call_ns", "calls"), [(3000, 64), (10**6, 5), (10**9, 1)])
+def test_a_slow_call_is_repeated_less_often(call_ns, calls, monkeypatch):
+    made = []
+    clock = SimpleNamespace(perf_counter_ns=lambda: call_ns * len(made))
+    monkeypatch.setattr(knobs, "time", clock)
+    with sweep.Buffers(0, KIB) as buffers:
+        assert knobs._time_ns(buffers, lambda: made.append(None), KIB) == call_ns
+    assert len(made) == 1 + calls
+
+
+@pytest.mark.parametrize(("row_ns", "rows"), [(1, 4096), (10**4, 1024), (10**6, 64)])
+def test_adding_is_timed_with_as_many_rows_as_take_a_few_milliseconds(row_ns, rows, monkeypatch):
+    counts = []
+
+    def time_ns(_, work, __):
+        counts.append(len(work.args[0]))
+        return row_ns * counts[-1]
+
+    if _system.device().capability < (9, 0):
+        pytest.skip("bulk reduction needs compute capability 9.0")
+    monkeypatch.setattr(knobs, "_time_ns", time_ns)
+    with sweep.Buffers(0, 2 * MIB) as buffers:
+        knobs._tune_adding(buffers, 5)
+    assert counts[-1] == rows
+
+
 @pytest.mark.parametrize(("bulk_ns", "chosen"), [(800, 1), (990, 0), (1200, 0)])
 def test_bulk_reduction_is_chosen_only_where_it_wins(bulk_ns, chosen, monkeypatch):
     def time_ns(_, work, __):

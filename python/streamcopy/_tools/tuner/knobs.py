@@ -17,21 +17,25 @@ from streamcopy._tools.tuner.sweep import Buffers
 Work = Callable[[], object]
 
 _BULK_REDUCE, _VECTOR_ATOMICS = 2, 3
+_LONG_ENOUGH_NS = 5e6  # Beside this, the cost of draining the stream does not matter.
 
 
 def count_steps(has_kernel: bool) -> int:
     return 2 + has_kernel * (len(DIRECTIONS) + 1)
 
 
-def _time_ns(buffers: Buffers, work: Work, nbytes: int) -> float:
-    calls = min(max((8 << 20) // nbytes, 1), 64)
-    work()  # The first call after another route's would pay for the change.
-    buffers.stream.synchronize()
+def _time_calls_ns(buffers: Buffers, work: Work, calls: int) -> float:
     start = time.perf_counter_ns()
     for _ in range(calls):
         work()
     buffers.stream.synchronize()
     return (time.perf_counter_ns() - start) / calls
+
+
+def _time_ns(buffers: Buffers, work: Work, nbytes: int) -> float:
+    first_ns = _time_calls_ns(buffers, work, 1)  # It also pays for the change from another route.
+    calls = min((8 << 20) // nbytes, 64, int(_LONG_ENOUGH_NS / max(first_ns, 1)))
+    return _time_calls_ns(buffers, work, max(calls, 1))
 
 
 def _tune_staging(
@@ -90,18 +94,26 @@ def _tune_crossovers(
     return tuned
 
 
-def _tune_adding(buffers: Buffers, rounds: int) -> dict[str, int]:
-    """Times vector atomics, which are the default, against bulk reduction."""
-    count, stream = min(buffers.nbytes, 64 << 20) // 512, buffers.stream
-    random = np.random.default_rng(0)
+def _additions(buffers: Buffers, count: int) -> list[partial[_core.Transfer]]:
+    """Calls that each add `count` rows of 512 bytes."""
+    random, stream = np.random.default_rng(0), buffers.stream
     index = _core.to_device(random.integers(count, size=count), stream)
     jobs = []
     for dtype, width in (("float32", 128), ("float16", 256)):
         values = random.random((count, width), np.float32).astype(dtype)
         dst, src = (_core.to_device(values, stream) for _ in range(2))
         jobs.append(partial(_core.add_rows, dst, src, stream, dst_index=index))
+    return jobs
+
+
+def _tune_adding(buffers: Buffers, rounds: int) -> dict[str, int]:
+    """Times vector atomics, which are the default, against bulk reduction."""
+    most = min(buffers.nbytes, 64 << 20) // 512
+    jobs = _additions(buffers, count := min(most, 64))
+    while count < most and _time_ns(buffers, jobs[0], 8 << 20) < _LONG_ENOUGH_NS:
+        jobs = _additions(buffers, count := min(most, 4 * count))
     with settings.overridden({"add_route": _BULK_REDUCE}):
-        if not _core.explain_add(dst, src, stream, dst_index=index).reason.startswith("bulk"):
+        if not _core.explain_add(*jobs[0].args, **jobs[0].keywords).reason.startswith("bulk"):
             return {}
     times = np.empty((rounds + 1, 2, len(jobs)))
     for turn in range(rounds + 1):
