@@ -40,14 +40,17 @@ def test_without_a_gpu_info_says_so_and_the_measuring_commands_fail():
 def test_the_demo_checks_bytes_and_says_where_it_runs():
     text = streamcopy("demo", STREAMCOPY_DRIVER=None).stdout
     assert "What arrives: [9 9 9 9]" in text
-    assert text.count("  ok  ") == 7
+    assert text.count("  ok  ") == 9
+    assert re.search(r"weights cross the link in 7\d% of their bytes", text)
     assert ("This is the simulator" in text) != ("plain driver call" in text)
 
 
 def test_the_demos_speed_table_has_the_plain_call_and_the_limit():
-    header, _, row = bench.report(bench.beside_plain_call()[:1], rounds=1).splitlines()
+    workloads = [bench.beside_plain_call()[0], bench.restoring_a_stash(1 << 16)]
+    header, _, upload, restore = bench.report(workloads, rounds=1).splitlines()
     assert re.search(r"streamcopy +\| plain driver call +\| limit", header)
-    assert "upload, 4 KiB pageable" in row
+    assert "upload, 4 KiB pageable" in upload
+    assert "restore 64 KiB of bfloat16, compressed" in restore
 
 
 def test_bench_prints_the_table_and_judges_no_simulated_time():

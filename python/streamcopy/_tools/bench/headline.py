@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 import streamcopy as sc
@@ -21,6 +22,7 @@ from streamcopy._tools.bench.method import (
 from streamcopy._tools.bench.peers import Library, Ours, PyTorch
 
 KIB, MIB = 1 << 10, 1 << 20
+PLAIN_CALL = "plain driver call"
 
 
 def pinned_copy(values: NDArray[Any]) -> NDArray[Any]:
@@ -95,6 +97,33 @@ def headline(peers: Sequence[Library]) -> list[Workload]:
     ]
 
 
+def like_weights(nbytes: int) -> NDArray[Any]:
+    """Normally distributed `bfloat16` values, whose exponents compress as trained weights' do."""
+    values = np.random.default_rng(0).normal(0, 0.02, min(nbytes // 2, MIB))
+    return np.resize(values.astype(bfloat16), nbytes // 2)
+
+
+def restoring_a_stash(nbytes: int) -> Workload:
+    """A compressed stash, against uploads of the same values from pageable and pinned memory."""
+
+    def trials() -> dict[str, Trial]:
+        ours, weights = Ours(), like_weights(nbytes)
+        data, device = weights.view(np.uint8), ours.array(weights)
+        kept, out = sc.stash(device, compress=True), ours.array(np.zeros_like(weights))
+        return {
+            OURS: Trial(
+                lambda: kept.restore(out=out).wait(),
+                ours.stream.synchronize,
+                lambda _: sc.to_host(out).view(np.uint8),
+                data,
+            ),
+            PLAIN_CALL: bare_copy(ours, ours.array(~data), data, data, stream=0),
+            LIMIT: _upload_limit(ours, data),
+        }
+
+    return Workload(f"restore {format_size(nbytes)} of bfloat16, compressed", nbytes, trials)
+
+
 def beside_plain_call() -> list[Workload]:
     """Pageable uploads, against `cudaMemcpyAsync` on the same memory."""
     ours = Ours()
@@ -104,7 +133,7 @@ def beside_plain_call() -> list[Workload]:
         first, second = (ours.array(np.zeros_like(data)) for _ in range(2))
         return {
             OURS: ours.trial(ours.upload(first, data), data, first),
-            "plain driver call": bare_copy(ours, second, data, data, stream=0),
+            PLAIN_CALL: bare_copy(ours, second, data, data, stream=0),
             LIMIT: _upload_limit(ours, data),
         }
 

@@ -88,10 +88,28 @@ def _show_calls(stream: sc.Stream) -> None:
         (pool == blocks[:, [5, 2]]).all(),
     )
 
-    if sc.warm_up() is None:
-        table = sc.to_device(np.zeros((2, 16), np.float32), stream)
-        sc.add_rows(table, np.ones((3, 16), np.float32), dst_index=[1, 0, 1])
-        _check("add_rows: repeated rows add up", sc.to_host(table)[:, 0].tolist() == [1, 2])
+    source, device = _pinned(0), sc.device_empty(NBYTES, stream=stream)
+    step, seen = sc.prepare(device, source), []
+    for value in (1, 2):
+        source[:] = value
+        step.run(stream)
+        seen.append(sc.to_host(device)[0])
+    _check("prepare: each run copies the source's current values", seen == [1, 2])
+
+
+def _show_kernels(stream: sc.Stream) -> None:
+    table = sc.to_device(np.zeros((2, 16), np.float32), stream)
+    sc.add_rows(table, np.ones((3, 16), np.float32), dst_index=[1, 0, 1])
+    _check("add_rows: repeated rows add up", sc.to_host(table)[:, 0].tolist() == [1, 2])
+
+    weights = bench.like_weights(1 << 20)
+    with sc.stash(sc.to_device(weights, stream), compress=True) as kept:
+        restored = sc.to_host(kept.restore().result())
+        _check(
+            f"stash: bfloat16 weights cross the link in {kept.host_nbytes / kept.nbytes:.0%} of "
+            "their bytes, and come back exactly",
+            restored.tobytes() == weights.tobytes(),
+        )
 
 
 def _show_routes(stream: sc.Stream) -> None:
@@ -113,12 +131,15 @@ def _show_routes(stream: sc.Stream) -> None:
 def run(_: argparse.Namespace) -> None:
     _load_driver()
     print(_system.describe_machine())
-    sc.warm_up()
+    has_kernels = sc.warm_up() is None
     stream = sc.Stream()
     _show_hazard(stream)
     _show_safety(stream)
     _show_calls(stream)
+    if has_kernels:
+        _show_kernels(stream)
     _show_routes(stream)
     if not _system.driver().simulated:
         print()
-        print(bench.report(bench.beside_plain_call(), rounds=3))
+        workloads = bench.beside_plain_call() + [bench.restoring_a_stash(256 << 20)] * has_kernels
+        print(bench.report(workloads, rounds=3))
