@@ -4,9 +4,12 @@ A benchmark fails on a wrong result, or on a ratio that is clearly worse than th
 """
 
 import functools
+import os
+from importlib import metadata
 
 import pytest
 
+import manual
 import streamcopy as sc
 from contenders import peer
 from recorded import Ratios
@@ -15,14 +18,22 @@ from streamcopy._tools.bench import method
 from transformer import load_weights
 
 _results = {}
+_figures = {}
 _notes = []
 _ratios = functools.cache(Ratios)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--chart", metavar="FILE.png", help="draw the headline figures")
+    parser.addoption("--write-docs", action="store_true", help="run and write the docs' figures")
     parser.addoption("--weights", metavar="FILE", help="trained bfloat16 weights, as safetensors")
     parser.addoption("--record", action="store_true", help="keep this run's ratios for later ones")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--write-docs"):
+        if _system.driver().simulated:
+            raise pytest.UsageError("--write-docs needs a GPU, and this is the simulator")
+        items[:] = [each for each in items if {"race", "figure"} & {*each.fixturenames}]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -56,12 +67,14 @@ def compare(request):
 
 
 @pytest.fixture
-def race(benchmark, compare):
+def race(benchmark, compare, figure, request):
     """Runs a workload. pytest-benchmark gets our rounds; the peers' rounds take turns with them."""
 
     def run(workload, *further_targets):
         if _system.driver().simulated and workload.nbytes > 64 << 20:
             pytest.skip("too large for the simulator")
+        if request.config.getoption("--write-docs") and workload.name not in manual.WORKLOADS:
+            pytest.skip("the docs do not show it")
         targets, trials = (workload.target, *further_targets), workload.trials()
         calls, rounds = method.plan_rounds(workload, trials)
         turns = []
@@ -82,6 +95,7 @@ def race(benchmark, compare):
                 timings = method.medians(turns, trials)
             for target in targets:  # Without the trials and their memory.
                 _results[workload._replace(target=target, trials=dict)] = timings
+            figure(workload.name, {name: each.seconds for name, each in timings.items()})
             benchmark.extra_info.update(calls_a_round=calls[method.OURS], seconds=timings)
             return {each.baseline: each.reached(timings) for each in targets if each}
 
@@ -96,6 +110,20 @@ def note():
     return _notes.append
 
 
+@pytest.fixture
+def figure():
+    """Takes a workload's name, and its seconds by contender, for the docs."""
+    return _figures.__setitem__
+
+
+def _describe_run():
+    names = "torch", "cupy", "rmm", "safetensors", "instanttensor", "diffusers"
+    found = metadata.packages_distributions()
+    peers = [f"{each} {metadata.version(found[each][0])}" for each in names if each in found]
+    cores = len(os.sched_getaffinity(0))
+    return f"{_system.describe_machine()} The host has {cores} cores, and {', '.join(peers)}."
+
+
 def pytest_terminal_summary(terminalreporter, config):
     terminalreporter.section(_system.describe_machine() + " CPU time is in brackets.")
     by_contenders = {}
@@ -104,10 +132,8 @@ def pytest_terminal_summary(terminalreporter, config):
     tables = [method.table(each, with_cpu=True) for each in by_contenders.values()]
     for text in [*tables, *_notes]:
         terminalreporter.write_line(text + "\n")
-    if path := config.getoption("--chart"):
-        import chart
-
-        chart.draw({each.name: timings for each, timings in _results.items()}, path)
+    if config.getoption("--write-docs"):
+        manual.write(_figures, _system.device().name, _describe_run())
     if _system.driver().simulated:
         return
     if config.getoption("--record"):

@@ -9,13 +9,13 @@ import pytest
 
 import streamcopy as sc
 from contenders import peer
-from streamcopy._tools.bench.method import OURS
+from streamcopy._tools.bench.method import LIMIT, OURS
 
 ROUNDS = 2  # The first pins memory.
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_step_after_a_save(tmp_path, note, compare):
+def test_the_step_after_a_save(tmp_path, note, compare, figure):
     torch = peer("PyTorch").torch
     dcp = pytest.importorskip("torch.distributed.checkpoint", reason="needs torch.distributed")
     make = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
@@ -55,6 +55,8 @@ def test_the_step_after_a_save(tmp_path, note, compare):
     alone = statistics.median(milliseconds()[0] for _ in range(5))
     times = {name: min(each() for _ in range(ROUNDS)) for name, each in ways.items()}
     compare(lambda: {"no save": alone / ways[OURS]()})
+    seconds = {name: each / 1e3 for name, each in (times | {LIMIT: alone}).items()}
+    figure("a step with async_save of 4 GB", seconds)
     met = times[OURS] <= 1.1 * alone and times[OURS] == min(times.values())
     shown = ", ".join(f"{each:.0f} with {name}" for name, each in times.items())
     note(

@@ -110,11 +110,12 @@ for _ in range(3):
 """
 
 
-def test_pinning(note, compare):
+def test_pinning(note, compare, figure):
     peer("PyTorch")
     printed = subprocess.check_output([sys.executable, "-c", FIRST_PINNING], timeout=120)
     ours, theirs = np.median(np.array(printed.split(), float).reshape(-1, 2), axis=0)
     compare(lambda: {"PyTorch": theirs / ours})
+    figure("pinned_empty of 2 GiB", {OURS: ours, "PyTorch": theirs})
     note(
         f"pinned_empty of 2 GiB takes {ours:.3f} s with an empty cache, and PyTorch {theirs:.3f}: "
         f"{'met' if theirs >= 6 * ours else 'MISSED'}, {theirs / ours:.2f}x."

@@ -86,7 +86,7 @@ def test_decoding_beside_kernels(trained, race):
         race(beside_products(library, "decoding 1 GiB", GIB, True, lambda: trials)[1])
 
 
-def test_sleeping_and_waking(trained, note, compare):
+def test_sleeping_and_waking(trained, note, compare, figure):
     torch = peer("PyTorch").torch
     model = torch.nn.ParameterList(tensors(8, trained)).requires_grad_(False)
     expected = checksums(model)
@@ -124,6 +124,8 @@ def test_sleeping_and_waking(trained, note, compare):
     theirs = {'.to("cpu")': seconds(by_to), "pinned copies": seconds(by_pinned_copies)}
     best = min(map(sum, theirs.values()))
     compare(lambda: {"best peer": best / sum(seconds(ours))})
+    totals = {name: sum(each) for name, each in theirs.items()}
+    figure("sleep and wake of 8 GiB", totals | {OURS: out + back, LIMIT: 2 * link_seconds})
     targets = (8 / out, 10, "GiB/s out"), (link_seconds / back, 0.9, "of the link back")
     targets += ((best / (out + back), 3, "times the better peer"),)
     note(

@@ -1,4 +1,4 @@
-"""Transposed views."""
+"""Transposed views, and views with gaps."""
 
 from functools import partial
 
@@ -7,8 +7,10 @@ import pytest
 
 import streamcopy as sc
 from contenders import peer
-from streamcopy._tools.bench.headline import bare_copy, pinned_copy
-from streamcopy._tools.bench.method import LIMIT, OURS, Target, Workload, random_bytes
+from shuffles import DIRECTIONS
+from streamcopy._system import format_size
+from streamcopy._tools.bench.headline import KIB, MIB, bare_copy, pinned_copy
+from streamcopy._tools.bench.method import BEST_PEER, LIMIT, OURS, Target, Workload, random_bytes
 from streamcopy._tools.bench.peers import Ours
 
 
@@ -53,3 +55,33 @@ def test_a_channels_last_batch(race):
     }
     name = "to_device, 37 MiB pinned channels_last"
     race(Workload(name, values.nbytes, lambda: trials, Target(LIMIT, 0.8)))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("nbytes", [64 * KIB, MIB, 16 * MIB])
+@pytest.mark.parametrize("run_bytes", [16, 64, 256, KIB, 4 * KIB])
+def test_the_default_route_against_the_best(run_bytes, nbytes, direction, race):
+    """The source has a gap after each run. A miss means that a crossover is wrong for this GPU."""
+    runtime, ours, count = peer("CuPy").cupy.cuda.runtime, Ours(), nbytes // run_bytes
+    data = random_bytes(2 * nbytes).reshape(count, -1)
+    whole = pinned_copy(data) if direction == "upload" else ours.array(data)
+    src, expected = whole[:, :run_bytes], data[:, :run_bytes]
+
+    def address(array):
+        return array.ptr if hasattr(array, "ptr") else array.ctypes.data
+
+    def by_2d_copy(dst, _, stream):
+        ends = address(dst), run_bytes, address(whole), 2 * run_bytes
+        runtime.memcpy2DAsync(*ends, run_bytes, count, runtime.memcpyDefault, stream.handle)
+
+    def trial(copy):
+        dst = (pinned_copy if direction == "download" else ours.array)(~expected)
+        return ours.trial(partial(copy, dst, src, ours.stream), expected, dst)
+
+    trials = {
+        OURS: trial(sc.copy),
+        "2D copy": trial(by_2d_copy),
+        "kernel": trial(partial(sc.copy_rows, use_kernel=True)),
+    }
+    name = f"view, {direction}, {format_size(nbytes)} in runs of {format_size(run_bytes)}"
+    race(Workload(name, nbytes, lambda: trials, Target(BEST_PEER, 1 / 1.1), round_seconds=0.003))

@@ -1,4 +1,4 @@
-"""Promises 1 and 2: nothing dies early, and nothing lingers."""
+"""Promises 1 and 2: nothing is freed early, and nothing lingers."""
 
 import mmap
 import sys

@@ -1,4 +1,4 @@
-"""Promise 10: memory follows use."""
+"""Promise 10: unused memory is given back."""
 
 import numpy as np
 import pytest

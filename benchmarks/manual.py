@@ -1,0 +1,146 @@
+"""The figures that the docs show. `pytest benchmarks --write-docs` measures and writes them.
+
+A table stands between `<!-- name -->` and `<!-- end -->`. Its rows map a workload to its label.
+"""
+
+import re
+from pathlib import Path
+
+from streamcopy._tools.bench.method import LIMIT, OURS
+
+ROOT = Path(__file__).parents[1]
+
+SMALL = "copy, 4 KiB pinned"
+UPLOAD = "one upload of 16 MiB after a CPU operation"
+TRAINING = "ResNet-18, 40 steps, depth 2"
+PREPARED = "prepared, 200 pinned tensors of 4 KiB"
+KV_BLOCK = "one block of 64 KiB, page-first, until complete"
+ADDING = "bfloat16 1,048,576 x 128, 100,000 Zipf"
+OFFLOADING = "a 4 GB forward pass, bound by the link"
+
+TABLES = {
+    "jobs": {
+        UPLOAD: "[Upload](docs/python.md) 16 MiB of ordinary host memory inside a PyTorch program",
+        "load 2 GB": "[Load a 2 GB checkpoint](docs/pytorch.md) onto the GPU",
+        OFFLOADING: "[Run a 4 GB model](docs/offload.md) whose weights stay on the host",
+        PREPARED: "[Repeat a copy](docs/prepared.md) of 200 small tensors",
+        KV_BLOCK: "[Swap out a KV cache block](docs/batches.md) of 32 layers",
+        ADDING: "[Add a million rows](docs/adding-rows.md) of a skewed embedding gradient",
+    },
+    "copies": {
+        "to_device, 4 KiB pageable": "Upload 4 KiB",
+        "to_device, 1 MiB pageable": "Upload 1 MiB",
+        "to_device, 16 MiB pageable": "Upload 16 MiB",
+        UPLOAD: "Upload 16 MiB once, after a PyTorch CPU operation",
+        "to_device, 256 MiB pageable": "Upload 256 MiB",
+        "download into 256 MiB pageable": "Download 256 MiB",
+        "128 MiB up, with every core busy": "Upload 128 MiB while every core is busy",
+        "3,200 uploads of 4 KiB from 16 threads": "3,200 uploads of 4 KiB from 16 threads",
+        "pinned_empty of 2 GiB": "Allocate 2 GiB of pinned memory",
+    },
+    "pieces": {
+        "to_device_tree, 200 x 4 KiB": "`to_device_tree` of 200 tensors of 4 KiB",
+        PREPARED: "The same from pinned memory, prepared once",
+        "copy_rows, upload, 10000 x 4 KiB": "`copy_rows` up, 10,000 shuffled rows of 4 KiB",
+        KV_BLOCK: "Swap out one 64 KiB block of a KV cache's 32 layers",
+        "4096 x 4096 x 3 B to planes, from pinned": "Upload a 48 MiB image, from HWC to CHW",
+        "float32 1,048,576 x 128, 1,048,576 uniform": "`add_rows`, 1M x 128 `float32`, uniform",
+        ADDING: "`add_rows`, 1M x 128 `bfloat16`, Zipf with exponent 1.1",
+    },
+    "models": {
+        "load 2 GB": "Load a 2 GB checkpoint of 320 tensors",
+        "load bfloat16 into a 2 GB bfloat16 model": "Load it into a model that exists",
+        "load float32 into a 2 GB bfloat16 model": "The same from `float32`, with `cast=True`",
+        "a step with async_save of 4 GB": "A training step that starts `async_save` of 4 GB",
+        "restore 4 GiB of compressed bfloat16": "Restore 4 GiB of weights from a compressed stash",
+        OFFLOADING: "A forward pass of 256 tokens, with 4 GB of weights offloaded",
+        "a 4 GB forward pass, bound by compute": "The same with 24,576 tokens",
+        "sleep and wake of 8 GiB": "`sleep` and `wake` of 8 GiB",
+    },
+    "losses": {
+        SMALL: "Copy 4 KiB from pinned memory",
+        f"{SMALL} into PyTorch, two streams in turn": "The same into tensors, on two streams in turn",
+        "rmm.to_device, 4 KiB": "`streamcopy.rmm.to_device` of 4 KiB",
+        "one upload of 1 MiB after an upload and a CPU operation": (
+            "Upload 1 MiB once, between PyTorch CPU operations"
+        ),
+        "a CPU operation after an upload of 16 MiB": "A PyTorch CPU operation after our upload",
+        "to_host, 16 MiB": "`to_host` of 16 MiB",
+        "float32 4,096 x 128, 4,096 uniform": "`add_rows`, 4,096 x 128",
+        "10,000 x 4 KiB down, host gaps, beside products": (
+            "Download 10,000 scattered rows beside matrix products"
+        ),
+        TRAINING: "40 steps of ResNet-18 with `prefetch`",
+    },
+}
+BARS = {
+    SMALL: "Copy 4 KiB from pinned memory",
+    "to_device, 4 KiB pageable": "Upload 4 KiB",
+    UPLOAD: "Upload 16 MiB after a CPU operation",
+    "to_device, 256 MiB pageable": "Upload 256 MiB",
+    "download into 256 MiB pageable": "Download 256 MiB into pageable memory",
+    TRAINING: "ResNet-18 training step, with prefetch",
+    "load 2 GB": "Load a 2 GB checkpoint",
+    OFFLOADING: "Forward pass with offloaded weights",
+    KV_BLOCK: "Offload one KV block of 32 layers",
+}
+WORKLOADS = {name for rows in TABLES.values() for name in rows}
+
+_NOT_PEERS = OURS, LIMIT, "use_batch off"
+
+
+def _time(seconds):
+    for scale, unit in (1e6, "us"), (1e3, "ms"):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:.3g} s"
+
+
+def _best_peer(seconds):
+    return min((each for each in seconds if each not in _NOT_PEERS), key=seconds.get, default=None)
+
+
+def table(rows, results, with_limit):
+    lines = [["Work", OURS, "Best other way", "Speed-up", "Limit"], ["---"] * 5]
+    for name, label in rows.items():
+        seconds, against = results[name], ["", ""]
+        if peer := _best_peer(seconds):
+            against = f"{_time(seconds[peer])}, {peer}", f"{seconds[peer] / seconds[OURS]:,.2f}x"
+        limit = _time(seconds[LIMIT]) if LIMIT in seconds else ""
+        lines.append([label, _time(seconds[OURS]), *against, limit])
+    return "\n".join(f"| {' | '.join(each[: 4 + with_limit])} |" for each in lines)
+
+
+def fill(page, blocks):
+    """The page with each marked block replaced."""
+    marked = r"(?s)(<!-- (\w+) -->\n).*?(<!-- end -->)"
+    return re.sub(marked, lambda at: f"{at[1]}\n{blocks[at[2]]}\n\n{at[3]}", page)
+
+
+def _draw(results, gpu, path):
+    from matplotlib.figure import Figure
+
+    speeds = {
+        label: results[name][_best_peer(results[name])] / results[name][OURS]
+        for name, label in BARS.items()
+    }
+    figure = Figure(figsize=(8, 1.2 + 0.32 * len(speeds)), layout="constrained")
+    axes = figure.subplots()
+    colours = ["#2a7ab0" if each >= 1 else "#999999" for each in speeds.values()]
+    axes.bar_label(axes.barh(list(speeds), speeds.values(), color=colours), fmt="%.2fx", padding=3)
+    axes.axvline(1, color="0.2", lw=1, zorder=0)
+    axes.margins(x=0.1)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel(f"Speed relative to the best other way, on an {gpu}")
+    figure.savefig(path, dpi=110)
+
+
+def write(results, gpu, machine, root=ROOT):
+    """`results` has each workload's seconds, by contender. It writes all the figures or none."""
+    if missing := WORKLOADS - results.keys():
+        raise ValueError(f"the docs need one whole run, and this one lacks {sorted(missing)}")
+    blocks = {name: table(rows, results, name != "jobs") for name, rows in TABLES.items()}
+    _draw(results, gpu, root / "docs/speed.png")
+    for page in root / "README.md", root / "docs/performance.md":
+        page.write_text(fill(page.read_text(), blocks | {"machine": machine}))

@@ -1,0 +1,43 @@
+"""The tables that `pytest benchmarks --write-docs` writes."""
+
+import runpy
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from support.basics import TESTS
+
+manual = SimpleNamespace(**runpy.run_path(str(TESTS.parent / "benchmarks/manual.py")))
+PAGES = "README.md", "docs/performance.md"
+SECONDS = {"streamcopy": 2e-6, "RMM": 1.5, "CuPy": 5e-3, "use_batch off": 1e-6, "limit": 999.7e-6}
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "docs").mkdir()
+    for page in PAGES:
+        shutil.copy(TESTS.parent / page, tmp_path / page)
+    return tmp_path
+
+
+def test_a_run_replaces_every_table_and_leaves_the_prose(root):
+    before = [(root / page).read_text() for page in PAGES]
+    manual.write(dict.fromkeys(manual.WORKLOADS, SECONDS), "H0", "An H0.", root)
+    after = [(root / page).read_text() for page in PAGES]
+    assert "\n| Upload 4 KiB | 2 us | 5 ms, CuPy | 2,500.00x | 1 ms |\n" in after[1]
+    assert "\nAn H0.\n" in after[1]
+    assert "".join(after).count("| 2 us |") == sum(map(len, manual.TABLES.values()))
+    empty = dict.fromkeys([*manual.TABLES, "machine"], "")
+    assert [manual.fill(each, empty) for each in after] == [
+        manual.fill(each, empty) for each in before
+    ]
+    assert (root / "docs/speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_partial_run_writes_nothing(root):
+    with pytest.raises(ValueError, match=r"lacks \['load 2 GB'\]"):
+        manual.write(dict.fromkeys(manual.WORKLOADS - {"load 2 GB"}, SECONDS), "H0", "", root)
+    for page in PAGES:
+        assert (root / page).read_text() == (TESTS.parent / page).read_text()
+    assert not (root / "docs/speed.png").exists()
