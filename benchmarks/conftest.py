@@ -29,10 +29,13 @@ def pytest_addoption(parser):
     parser.addoption("--record", action="store_true", help="keep this run's ratios for later ones")
 
 
+def pytest_configure(config):
+    if config.getoption("--write-docs") and _system.driver().simulated:
+        raise pytest.UsageError("--write-docs needs a GPU, and this is the simulator")
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--write-docs"):
-        if _system.driver().simulated:
-            raise pytest.UsageError("--write-docs needs a GPU, and this is the simulator")
         items[:] = [each for each in items if {"race", "figure"} & {*each.fixturenames}]
 
 
@@ -132,11 +135,14 @@ def pytest_terminal_summary(terminalreporter, config):
     tables = [method.table(each, with_cpu=True) for each in by_contenders.values()]
     for text in [*tables, *_notes]:
         terminalreporter.write_line(text + "\n")
-    if config.getoption("--write-docs"):
-        manual.write(_figures, _system.device().name, _describe_run())
     if _system.driver().simulated:
         return
     if config.getoption("--record"):
         _ratios().save()
     elif fresh := _ratios().measured.keys() - _ratios().recorded:
         terminalreporter.write_line(f"{len(fresh)} ratios have no recorded one; see --record.")
+    if config.getoption("--write-docs"):
+        try:
+            manual.write(_figures, _system.device().name, _describe_run())
+        except ValueError as error:
+            pytest.exit(str(error), pytest.ExitCode.TESTS_FAILED)

@@ -59,7 +59,7 @@ TABLES = {
     },
     "losses": {
         SMALL: "Copy 4 KiB from pinned memory",
-        f"{SMALL} into PyTorch, two streams in turn": "The same into tensors, on two streams in turn",
+        f"{SMALL} into PyTorch, two streams in turn": "The same into tensors, on two streams",
         "rmm.to_device, 4 KiB": "`streamcopy.rmm.to_device` of 4 KiB",
         "one upload of 1 MiB after an upload and a CPU operation": (
             "Upload 1 MiB once, between PyTorch CPU operations"

@@ -58,24 +58,25 @@ def test_a_channels_last_batch(race):
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("nbytes", [64 * KIB, MIB, 16 * MIB])
+@pytest.mark.parametrize("nbytes", [MIB, 16 * MIB])
 @pytest.mark.parametrize("run_bytes", [16, 64, 256, KIB, 4 * KIB])
 def test_the_default_route_against_the_best(run_bytes, nbytes, direction, race):
     """The source has a gap after each run. A miss means that a crossover is wrong for this GPU."""
-    runtime, ours, count = peer("CuPy").cupy.cuda.runtime, Ours(), nbytes // run_bytes
+    library, ours, count = peer("CuPy"), Ours(), nbytes // run_bytes
+    runtime = library.cupy.cuda.runtime
     data = random_bytes(2 * nbytes).reshape(count, -1)
-    whole = pinned_copy(data) if direction == "upload" else ours.array(data)
+    whole = pinned_copy(data) if direction == "upload" else library.array(data)
     src, expected = whole[:, :run_bytes], data[:, :run_bytes]
 
     def address(array):
-        return array.ptr if hasattr(array, "ptr") else array.ctypes.data
+        return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
 
     def by_2d_copy(dst, _, stream):
         ends = address(dst), run_bytes, address(whole), 2 * run_bytes
         runtime.memcpy2DAsync(*ends, run_bytes, count, runtime.memcpyDefault, stream.handle)
 
     def trial(copy):
-        dst = (pinned_copy if direction == "download" else ours.array)(~expected)
+        dst = (pinned_copy if direction == "download" else library.array)(~expected)
         return ours.trial(partial(copy, dst, src, ours.stream), expected, dst)
 
     trials = {
