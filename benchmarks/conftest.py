@@ -25,6 +25,7 @@ _ratios = functools.cache(Ratios)
 
 def pytest_addoption(parser):
     parser.addoption("--write-docs", action="store_true", help="run and write the docs' figures")
+    parser.addoption("--chart", metavar="FILE.png", help="draw the headline figures")
     parser.addoption("--weights", metavar="FILE", help="trained bfloat16 weights, as safetensors")
     parser.addoption("--record", action="store_true", help="keep this run's ratios for later ones")
 
@@ -135,6 +136,8 @@ def pytest_terminal_summary(terminalreporter, config):
     tables = [method.table(each, with_cpu=True) for each in by_contenders.values()]
     for text in [*tables, *_notes]:
         terminalreporter.write_line(text + "\n")
+    if path := config.getoption("--chart"):
+        manual.draw(_figures, _system.device().name, path)
     if _system.driver().simulated:
         return
     if config.getoption("--record"):

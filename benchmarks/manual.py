@@ -117,12 +117,14 @@ def fill(page, blocks):
     return re.sub(marked, lambda at: f"{at[1]}\n{blocks[at[2]]}\n\n{at[3]}", page)
 
 
-def _draw(results, gpu, path):
+def draw(results, gpu, path):
+    """A bar for each headline workload that was measured beside a peer."""
     from matplotlib.figure import Figure
 
     speeds = {
-        label: results[name][_best_peer(results[name])] / results[name][OURS]
+        label: results[name][peer] / results[name][OURS]
         for name, label in BARS.items()
+        if (peer := _best_peer(results.get(name, {})))
     }
     figure = Figure(figsize=(8, 1.2 + 0.32 * len(speeds)), layout="constrained")
     axes = figure.subplots()
@@ -141,6 +143,6 @@ def write(results, gpu, machine, root=ROOT):
     if missing := WORKLOADS - results.keys():
         raise ValueError(f"the docs need one whole run, and this one lacks {sorted(missing)}")
     blocks = {name: table(rows, results, name != "jobs") for name, rows in TABLES.items()}
-    _draw(results, gpu, root / "docs/speed.png")
+    draw(results, gpu, root / "docs/speed.png")
     for page in root / "README.md", root / "docs/performance.md":
         page.write_text(fill(page.read_text(), blocks | {"machine": machine}))

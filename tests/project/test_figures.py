@@ -41,3 +41,9 @@ def test_a_partial_run_writes_nothing(root):
     for page in PAGES:
         assert (root / page).read_text() == (TESTS.parent / page).read_text()
     assert not (root / "docs/speed.png").exists()
+
+
+def test_a_partial_run_can_be_charted(tmp_path):
+    results = {manual.SMALL: SECONDS, manual.UPLOAD: {"streamcopy": 1.0}}
+    manual.draw(results, "H0", tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
