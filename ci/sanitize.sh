@@ -20,8 +20,8 @@ build_with "$name" "-O1 -g1 $flags" -DSTREAMCOPY_PYTHON=$python
 "${fixed_addresses[@]}" "build/$name/cpp/streamcopy_tests" --gtest_brief=1
 [ $python = ON ] || exit 0
 
-# These load large libraries, or fill much memory.
-too_heavy="300_000 or pandas or arrow or test_jax or pytorch or safetensors or data_loader"
+# These fill much memory, or load large libraries whose own synchronization TSan cannot see.
+too_heavy="300_000 or pandas or arrow or jax or pytorch or safetensors or data_loader"
 too_heavy+=" or large or limit or idle or machine or kv_cache"
 # Their child processes must be silent, and ASan warns of the simulator's fibers.
 too_heavy+=" or two_devices or for_one_device or without_the_kernels"
@@ -37,4 +37,5 @@ cmake --install "build/$name" --prefix "$site/streamcopy" >/dev/null
   python -m pytest -q --capture=sys -k "not ($too_heavy)" \
   tests/copy/test_{await,bad_input,prepared}.py tests/interop/test_{inputs,like,protocols}.py \
   tests/lifetime/test_{dropped_memory,hand_over,lifetime,model,ordering,pinning,threads}.py \
-  tests/offload/test_{codec,stash}.py tests/rows/test_layered_rows.py tests/trees
+  tests/offload/test_{codec,stash}.py tests/rows/test_layered_rows.py \
+  tests/trees/test_{copy_tree,downloads,kinds,prefetch,trees,uploads}.py
