@@ -9,6 +9,7 @@
 
 #include <streamcopy/device.hpp>
 #include <streamcopy/error.hpp>
+#include <streamcopy/memory.hpp>
 #include <streamcopy/registration.hpp>
 
 #include <algorithm>
