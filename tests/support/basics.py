@@ -151,5 +151,5 @@ def run(*command, cwd=None, **variables):
 def run_script(code, **variables):
     """Run code in a new process, which must end well and in silence. Returns what it printed."""
     result = run("-c", PRELUDE + textwrap.dedent(code), **variables)
-    assert (result.returncode, result.stderr) == (0, ""), result.stderr
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr or result.returncode
     return result.stdout.strip()
