@@ -23,6 +23,8 @@ PIP_TARGET=$site PIP_UPGRADE=1 PIP_ONLY_BINARY=:all: PIP_PYTHON_VERSION=3.12 \
   install_listed "['project']['dependencies']" "['project']['optional-dependencies']['test']"
 rm -rf "$site/streamcopy" && cp -r python/streamcopy "$site"
 cmake --install build/arm --prefix "$site/streamcopy" >/dev/null
-# LD_PRELOAD would reach the emulator itself, which also passes on no NUMA policy.
+# LD_PRELOAD would reach the emulator itself, which also passes on no NUMA policy, and starts no
+# other Arm program.
+unfit="allocates_and_locks or prefers_the_gpus_numa_node or a_cpp_consumer"
 CXX=aarch64-linux-gnu-g++ STREAMCOPY_TEST_EXAMPLES=10 "$emulated" -m pytest -q -n auto \
-  --maxprocesses 6 -k "not allocates_and_locks and not prefers_the_gpus_numa_node" "$@"
+  --maxprocesses 6 -k "not ($unfit)" "$@"

@@ -20,7 +20,8 @@ def test_the_loop_runs_and_does_not_poll(stream):
         loop = asyncio.get_running_loop()
         with stall(stream):
             task = asyncio.ensure_future(sc.copy(host, device, stream))
-            await asyncio.sleep(0.02)
+            for _ in range(4):  # On a slow machine, one sleep may be a single turn of the loop.
+                await asyncio.sleep(0.005)
             assert (task.done(), loop._scheduled, list(loop._ready)) == (False, [], [])
         await asyncio.wait_for(task, 20)
         await sc.copy(bytearray(64), device)
