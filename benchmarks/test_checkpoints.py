@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import timeit
 from functools import partial
 from importlib.util import find_spec
 
@@ -98,6 +99,8 @@ def test_loading_into_a_model(stored, factor, weights, tmp_path, race, note):
         Target(LIMIT, 0.8),
     )
     note(f"{name}: {extra} MiB of extra device memory, {'met' if extra < 128 else 'MISSED'}.")
+    opening = min(timeit.repeat(lambda: safetensors.load_file(path), number=1, repeat=3))
+    note(f"{name}: load_file takes {1e3 * opening:.1f} ms of each contender's time.")
 
 
 @pytest.mark.parametrize("upload", [False, True])

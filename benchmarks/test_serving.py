@@ -36,6 +36,8 @@ PACED = """
 import sys
 from streamcopy._tools.bench import peers, programs
 trials = programs.once_a_millisecond(peers.Ours())
+for each in trials.values():
+    each.check()
 print([each.prepare(0) for each in trials.values()], flush=True)
 for name in sys.stdin:
     seconds, cpu_seconds = trials[name.strip()].measure(500)

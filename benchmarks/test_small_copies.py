@@ -39,6 +39,7 @@ def in_turn(trials):
     """One trial whose calls take turns, as in a double buffer."""
     calls = itertools.cycle([each.call for each in trials])
     for each in trials:
+        each.check()
         each.prepare(0)
     return dataclasses.replace(
         trials[0], call=lambda: next(calls)(), drain=lambda: [each.drain() for each in trials]

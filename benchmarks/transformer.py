@@ -51,11 +51,13 @@ def _model_class():
         def __init__(self, count):
             super().__init__()
             self.layers = nn.ModuleList(Layer() for _ in range(count))
+            # diffusers waits for its uploads only if the model has weights outside its layers.
+            self.norm = nn.LayerNorm(WIDTH, device="cuda", dtype=torch.bfloat16)
 
         def forward(self, x):
             for each in self.layers:
                 x = each(x)
-            return x
+            return self.norm(x)
 
     return Model
 
@@ -94,7 +96,7 @@ def by_hand(model):
             upload((i + 1) % len(layers))
             arrived[i % 2].wait()
             x = each(x)
-        return x
+        return model.norm(x)
 
     upload(0)
     return forward

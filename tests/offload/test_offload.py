@@ -195,6 +195,8 @@ WRITES = {
     "add_": lambda memory, x: memory[:3].add_(x),
     "data": lambda memory, x: memory.data[:3].add_(x),
     "new data": lambda memory, x: setattr(memory, "data", memory + x[0]),
+    "another view": lambda memory, x: setattr(memory, "data", memory[1:]),
+    "another dtype": lambda memory, x: setattr(memory, "data", memory.view(torch.int32)),
 }
 
 
@@ -257,6 +259,25 @@ def test_tensor_subclasses_work():
     offloaded.close()
     assert [type(each.weight) for each in model] == [Noted, two, nn.Parameter]
     assert_same(model[1].weight.a, resident[1].weight.a)
+
+
+def test_a_forward_may_replace_what_a_subclass_wraps():
+    two = library("torch.testing._internal.two_tensor").TwoTensor
+
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.count = nn.Parameter(two(*(torch.zeros(4, device=DEVICE) for _ in "ab")))
+
+        def forward(self, x):
+            self.count.a = self.count.a + x
+
+    model = nn.ModuleList(Counting() for _ in range(3))
+    sc.torch.offload(model)
+    for each in [*model] * 2:
+        each(1)
+    assert are_away(model[:2]) == [True] * 2
+    assert [each.a.tolist() for each in model.state_dict().values()] == [[2] * 4] * 3
 
 
 def test_a_forward_that_raises_leaves_it_usable():

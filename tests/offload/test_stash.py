@@ -154,7 +154,7 @@ def test_a_source_is_held_until_it_is_read_and_no_longer(allocator):
         kept = sc.stash({"w": source})
         del source
         let_releases_run()
-        assert watch()
+        assert watch() is not None
     kept.wait(60)
     assert (watch(), kept.done()) == (None, True)
 

@@ -38,11 +38,10 @@ def pytree_parts(node: object) -> tuple[list[Any], Callable[[list[Any]], Any]] |
 
 def is_key(node: object) -> bool:
     """Whether it is an array of random keys, whose dtype only JAX has."""
-    array = _loaded("Array")
+    if not ((array := _loaded("Array")) and isinstance(node, array)):
+        return False
     dtypes = _loaded("dtypes")
-    return (
-        bool(array) and isinstance(node, array) and dtypes.issubdtype(node.dtype, dtypes.prng_key)
-    )
+    return bool(dtypes.issubdtype(node.dtype, dtypes.prng_key))
 
 
 def key_parts(keys: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:

@@ -198,9 +198,8 @@ def is_collective_result(kind: type) -> bool:
 
 
 def is_distributed(thing: object) -> bool:
-    return (
-        is_tensor_type(type(thing)) and hasattr(thing, "placements") and hasattr(thing, "to_local")
-    )
+    kind = type(thing)
+    return hasattr(kind, "to_local") and is_tensor_type(kind) and hasattr(thing, "placements")
 
 
 def has_own_dispatch(kind: Any) -> bool:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 _COLLECTIONS = (list, tuple, deque, set, frozenset)
 _FLAGS_IN_C = 3 << 7  # Py_TPFLAGS_DISALLOW_INSTANTIATION and Py_TPFLAGS_IMMUTABLETYPE
 _KNOWN_BASES = frozenset({object, SimpleNamespace, dict, OrderedDict, defaultdict, *_COLLECTIONS})
+_quoted = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Step(str):
@@ -25,7 +26,7 @@ class Step(str):
 def as_step(key: object) -> str:
     if isinstance(key, Step):
         return key
-    return f"[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)}]"
+    return f"[{_quoted(key) if isinstance(key, str) else repr(key)}]"
 
 
 class Opened(NamedTuple):

@@ -87,6 +87,10 @@ class _Leaves:
             self._around.pop()
 
     def _members(self, keys: _Keys, node: Any, in_mover: bool) -> Iterable[tuple[Any, Any]]:
+        if type(node) is dict:
+            return node.items()
+        if type(node) is list:
+            return enumerate(node)
         if isinstance(node, Mapping) and not isinstance(node, dict):
             items = list(node.items())
             for key, member in items if self._is_written else ():

@@ -39,10 +39,10 @@ class Upload:
         """`start` returns the arrays and then the Transfer, and `fill` makes the tree of those."""
         # Until a library's stream has waited for the copy, it must not get this memory back.
         self._allocated: list[Any] = []
-        *leaves, transfer = start(_stream_beside(_handles(device), device), self._allocated)
+        self._device, self._homes = device, _handles(device)
+        *leaves, transfer = start(_stream_beside(self._homes, device), self._allocated)
         self._transfer: _core.Transfer = transfer
         self._parts: tuple[Callable[[list[Any]], Any], list[Any]] | None = fill, leaves
-        self._device, self._homes = device, _handles(device)
         self._tree: Any = None
         self._lock = threading.Lock()
 

@@ -52,5 +52,8 @@ def restore_anew(kept: sc.Stash, device: Any) -> sc.Upload:
 @contextmanager
 def outside_autograd() -> Iterator[None]:
     """What is made inside is an ordinary tensor, whatever mode the program is in."""
+    if not (torch.is_inference_mode_enabled() or torch.is_grad_enabled()):
+        yield
+        return
     with torch.inference_mode(False), torch.no_grad():
         yield

@@ -8,6 +8,7 @@ import torch
 
 import streamcopy as sc
 from streamcopy.torch._devices import current_stream
+from streamcopy.torch._storages import View
 from streamcopy.torch._weights import Weights
 
 _ALIGNMENT = 512  # That of PyTorch's allocator. Libraries choose their kernels by it.
@@ -49,21 +50,31 @@ class _Slot:
         self.edition = 0
         self.memory: list[Any] = []
         self.upload: sc.Upload | None = None
+        self._divisions: dict[tuple[View, ...], tuple[list[Any], list[Any]]] = {}
 
     def has(self, weights: Weights) -> bool:
         return self.weights is weights and (weights.in_use or self.edition == weights.edition)
 
     def fill(self, weights: Weights) -> None:
         self.make_current_stream_wait()
-        self.weights, whole = None, self.bytes.untyped_storage()
-        places = zip(_offsets(weights), weights.storages.sizes, strict=False)
-        self.memory = [whole[offset : offset + nbytes] for offset, nbytes in places]
-        self.upload = weights.copy_to(weights.storages.as_vectors(self.memory))
+        self.weights = None
+        self.memory, vectors = self._divided_for(weights)
+        self.upload = weights.copy_to(vectors)
         self.weights, self.edition = weights, weights.edition
+
+    def _divided_for(self, weights: Weights) -> tuple[list[Any], list[Any]]:
+        """Its parts as storages and as vectors. Layers that are alike get the same ones."""
+        if (key := tuple(weights.storages.wholes)) not in self._divisions:
+            whole = self.bytes.untyped_storage()
+            places = zip(_offsets(weights), weights.storages.sizes, strict=False)
+            memory = [whole[offset : offset + nbytes] for offset, nbytes in places]
+            self._divisions[key] = memory, weights.storages.as_vectors(memory)
+        return self._divisions[key]
 
     def make_current_stream_wait(self) -> None:
         if self.upload:
             self.upload.result()
+            self.upload = None
 
 
 class Slots:

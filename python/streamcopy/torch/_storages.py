@@ -126,6 +126,7 @@ class Storages:
     def __init__(self, tensors: Iterable[Any]) -> None:
         parts = {id(part): part for each in tensors for part in parts_of(each)}.values()
         self._wrappers = [each for each in parts if not is_dense(each)]
+        self._inner = self._wrapped()
         self.tensors = [each for each in parts if is_dense(each)]
         storages = [each.untyped_storage() for each in self.tensors]
         numbers: dict[int, int] = {}
@@ -140,10 +141,7 @@ class Storages:
                 self._firsts.append(tensor)
                 self.wholes.append(_whole(storage.nbytes(), tensor.dtype))
             self.places.append((numbers[id(storage)], View.of(tensor)))
-
-    @property
-    def sizes(self) -> list[int]:
-        return [each.shape[0] * each.dtype.itemsize for each in self.wholes]
+        self.sizes: list[int] = [each.shape[0] * each.dtype.itemsize for each in self.wholes]
 
     def current(self) -> list[Any]:
         return [each.untyped_storage() for each in self._firsts]
@@ -158,24 +156,39 @@ class Storages:
 
     def take(self, on_use: OnUse) -> None:
         for tensor, (_, view) in zip(self.tensors, self.places, strict=True):
-            with _its_own_mode(tensor):
-                tensor.data = torch.empty(0, dtype=view.dtype, device=tensor.device)
+            tensor.data = _nothing(view.dtype, tensor.device, tensor.is_inference())
             _mark(tensor, view, on_use)
         for tensor in self._wrappers:
             _mark(tensor, None, on_use)
 
-    def give(self, storages: Sequence[Any]) -> None:
+    def give(self, storages: Sequence[Any]) -> list[Any]:
+        """Returns the data that each of `tensors` got."""
         for tensor in *self.tensors, *self._wrappers:
             if away := vars(tensor).pop(_MARK, None):
                 tensor.__class__ = away.kind
+        given = []
         for tensor, (number, view) in zip(self.tensors, self.places, strict=True):
-            with _its_own_mode(tensor):
-                tensor.data = view.over(storages[number])
+            # A tensor that was made in inference mode breaks if its data was not.
+            with torch.inference_mode() if tensor.is_inference() else nullcontext():
+                tensor.data = data = view.over(storages[number])
+            given.append(data)
+        return given
+
+    def still_are(self, given: Sequence[Any]) -> bool:
+        """Whether each tensor has the data that `give` returned, and each wrapper its tensors."""
+        return [*map(id, self._wrapped())] == [*map(id, self._inner)] and all(
+            is_dense(tensor) and data.is_set_to(tensor) and data.dtype is tensor.dtype
+            for tensor, data in zip(self.tensors, given, strict=True)
+        )
+
+    def _wrapped(self) -> list[Any]:
+        return [each for wrapper in self._wrappers for each in inner_tensors(wrapper).values()]
 
 
-def _its_own_mode(tensor: Any) -> Any:
-    """A tensor that was made in inference mode breaks if it gets the data of one that was not."""
-    return torch.inference_mode() if tensor.is_inference() else nullcontext()
+@cache
+def _nothing(dtype: Any, device: Any, is_inference: bool) -> Any:
+    with torch.inference_mode(is_inference):
+        return torch.empty(0, dtype=dtype, device=device)
 
 
 def _whole(nbytes: int, dtype: Any) -> View:

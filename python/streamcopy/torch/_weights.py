@@ -47,6 +47,7 @@ class Weights:
         self._host_loans: dict[int, weakref.ref[Any]] = {}
         self._memory: list[Any] = []
         self._loans: list[weakref.ref[Any]] = []
+        self._given: list[Any] = []
         self._versions: list[int | None] = []
         self.in_use = self.may_have_changed = False
         self.edition = 0
@@ -76,7 +77,7 @@ class Weights:
 
     def _point_at(self, memory: Sequence[Any]) -> None:
         loans = [*map(_lend, memory)]
-        self.storages.give(loans)
+        self._given = self.storages.give(loans)
         self._memory, self.in_use = list(memory), True
         self._loans = [each for each in self._loans if each() is not None]
         self._loans += map(weakref.ref, loans)
@@ -85,16 +86,10 @@ class Weights:
 
     def put_away(self, even_if_shared: bool = False) -> None:
         """Keeps any change, and takes the memory back, unless other tensors still use it."""
-        before, now = self.storages, Storages(self._tensors)
-        lenders = {(each.data_ptr(), each.nbytes()): each for each in self._memory}
-        memory = [lenders.get((each.data_ptr(), each.nbytes()), each) for each in now.current()]
-        same_layout = (now.wholes, now.places) == (before.wholes, before.places)
-        same_memory = [*map(id, memory)] == [*map(id, self._memory)]
-        if not (same_layout and same_memory and self._versions == [*map(version_of, now.tensors)]):
+        memory = self._memory if self.storages.still_are(self._given) else self._follow_tensors()
+        now, self._given = self.storages, []
+        if self._versions != [*map(version_of, now.tensors)]:
             self.may_have_changed = True
-        if not (same_layout and same_memory):
-            self._host_loans.clear()  # As with any tensor that is given other memory.
-        self.storages = now
         for each in now.tensors:
             each.__class__ = _PLAIN_CLASSES.get(type(each), type(each))
         now.take(self._on_use)
@@ -106,6 +101,18 @@ class Weights:
         finally:
             if self.in_use:
                 self._point_at(memory)
+
+    def _follow_tensors(self) -> list[Any]:
+        """For tensors that were given other memory or layouts. Returns their memory."""
+        before, now = self.storages, Storages(self._tensors)
+        lenders = {(each.data_ptr(), each.nbytes()): each for each in self._memory}
+        memory = [lenders.get((each.data_ptr(), each.nbytes()), each) for each in now.current()]
+        same_layout = (now.wholes, now.places) == (before.wholes, before.places)
+        if not (same_layout and [*map(id, memory)] == [*map(id, self._memory)]):
+            self.may_have_changed = True
+            self._host_loans.clear()  # As with any tensor that is given other memory.
+        self.storages = now
+        return memory
 
     def _keep(self, vectors: list[Any]) -> None:
         if all(each() is None for each in self._host_loans.values()):

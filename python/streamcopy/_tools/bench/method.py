@@ -92,8 +92,7 @@ class Trial:
                 raise OSError("a benchmark delivered wrong bytes")
 
     def prepare(self, round_seconds: float) -> tuple[int, float]:
-        """Check the bytes and warm up. Returns a round's calls and its seconds."""
-        self.check()
+        """Warm up. Returns a round's calls and its seconds."""
         seconds = min(self.run(1), self.run(1))
         if seconds > 0.02:
             return 1, seconds
@@ -155,9 +154,14 @@ def plan_rounds(workload: Workload, trials: Mapping[str, Trial]) -> tuple[dict[s
 
     A shared CPU changes speed many times a second, so many short rounds compare best.
     """
+    for name, trial in trials.items():
+        try:
+            trial.check()
+        except OSError as error:
+            error.add_note(f"with {name}, in {workload.name}")
+            raise
     if workload.calls:
         for trial in trials.values():
-            trial.check()
             trial.run(workload.calls)
         return dict.fromkeys(trials, workload.calls), FIXED_ROUNDS
     plans = {name: trial.prepare(workload.round_seconds) for name, trial in trials.items()}
