@@ -37,7 +37,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--write-docs"):
-        items[:] = [each for each in items if {"race", "figure"} & {*each.fixturenames}]
+        items[:] = [each for each in items if each.originalname in manual.TESTS]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -73,6 +73,7 @@ def compare(request):
 @pytest.fixture
 def race(benchmark, compare, figure, request):
     """Runs a workload. pytest-benchmark gets our rounds; the peers' rounds take turns with them."""
+    turns = []
 
     def run(workload, *further_targets):
         if _system.driver().simulated and workload.nbytes > 64 << 20:
@@ -81,7 +82,6 @@ def race(benchmark, compare, figure, request):
             pytest.skip("the docs do not show it")
         targets, trials = (workload.target, *further_targets), workload.trials()
         calls, rounds = method.plan_rounds(workload, trials)
-        turns = []
 
         def others():
             names = [name for name in trials if name != method.OURS]

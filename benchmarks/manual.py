@@ -55,6 +55,9 @@ TABLES = {
         "restore 4 GiB of compressed bfloat16": "Restore 4 GiB of weights from a compressed stash",
         OFFLOADING: "A forward pass of 256 tokens, with 4 GB of weights offloaded",
         "a 4 GB forward pass, bound by compute": "The same with 24,576 tokens",
+        "a step of wide layers, with half of the activations offloaded": (
+            "A training step of 24 wide layers, with half of the activations offloaded"
+        ),
         "sleep and wake of 8 GiB": "`sleep` and `wake` of 8 GiB",
     },
     "losses": {
@@ -85,6 +88,29 @@ BARS = {
     KV_BLOCK: "Offload one KV block of 32 layers",
 }
 WORKLOADS = {name for rows in TABLES.values() for name in rows}
+TESTS = {
+    "test_200_pinned_tensors",
+    "test_a_forward_pass",
+    "test_a_training_step",
+    "test_a_tree_of_small_tensors",
+    "test_adding",
+    "test_against_the_link_and_the_batch_call",
+    "test_headline",
+    "test_hwc_to_chw",
+    "test_in_a_program",
+    "test_into_their_array",
+    "test_loading",
+    "test_loading_into_a_model",
+    "test_one_block",
+    "test_pinning",
+    "test_resnet",
+    "test_restoring",
+    "test_rmm_to_device",
+    "test_sixteen_threads",
+    "test_sleeping_and_waking",
+    "test_the_step_after_a_save",
+}
+"""Those that measure the workloads. Some of the others take minutes to set up."""
 
 _NOT_PEERS = OURS, LIMIT, "use_batch off"
 

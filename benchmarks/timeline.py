@@ -54,7 +54,7 @@ def draw(passes, path):
 
 @torch.no_grad()
 def main(path, weights=None):
-    fill, x, passes = load_weights(weights), inputs(6, 1024), {}
+    fill, x, passes = load_weights(weights), inputs(12, 1024), {}
     for title, options in {
         "Without overlap: ahead=0, compress=False": {"ahead": 0, "compress": False},
         "The defaults": {},

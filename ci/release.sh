@@ -6,10 +6,11 @@ if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
 fi
 source "$(dirname "$0")/common.sh"
 
+ci/wheels.sh 3.11 3.12 3.13
+ci/packaging.sh 3.14
 ci/sanitize.sh thread
 ci/sanitize.sh address
 ci/arm.sh
-ci/packaging.sh
 ci/pytorch_versions.sh
 ci/rmm_example.sh
 # The benchmarks once each and at small sizes, so that they keep working.

@@ -208,3 +208,27 @@ def test_a_view_larger_than_the_scratch_memory_takes_turns(stream, settled):
         column = sc.to_device(table[:, 1], stream)
         assert sc.stats().device_in_use - before <= column.nbytes + (65 << 20)
     assert np.array_equal(sc.to_host(column).view("u8")[::2], 8 * np.arange(len(table)) + 2)
+
+
+@pytest.mark.parametrize(
+    ("run_bytes", "pitch", "up", "down"),
+    [
+        (16, 32, "kernel", "memcpy_async"),
+        (16, 112, "kernel", "memcpy_async"),
+        (16, 113, "memcpy_async", "memcpy_async"),
+        (112, 112, "kernel", "kernel"),
+        (128, 128, "memcpy_async", "memcpy_async"),
+    ],
+)
+def test_the_route_follows_the_pitch_on_the_host(run_bytes, pitch, up, down, stream):
+    host = Memory("pinned", filled((8192, pitch), "u1", 1), stream)
+    device = Memory("device", filled((8192, 256), "u1", 2), stream)
+    for dst, src, api, columns in (
+        (device, host, up, np.s_[:run_bytes]),
+        (host, device, down, np.s_[-run_bytes:]),
+    ):
+        views = [each.view(lambda array, at=columns: array[:, at]) for each in (dst, src)]
+        assert sc.explain(*views, stream).api == api
+        sc.copy(*views, stream).wait(60)
+        dst.model[:, columns] = src.model[:, columns]
+        dst.check()

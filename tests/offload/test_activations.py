@@ -117,6 +117,7 @@ def test_the_gradients_are_the_same(step, stashes):
 @pytest.mark.usefixtures("_any_bound")
 @pytest.mark.parametrize("which", STREAMS[1:])
 def test_they_are_the_same_whichever_stream_is_late(which, upload_stream):
+    gradients(plain, offloading)  # PyTorch makes its streams, which waits for a stall with the GIL.
     expected, model, inputs = gradients(plain, nullcontext), Model(3).to(DEVICE), tokens()
     with stalled(which, upload_stream), offloading():
         loss = model(inputs).square().sum()

@@ -35,6 +35,11 @@ def test_a_run_replaces_every_table_and_leaves_the_prose(root):
     assert (root / "docs/speed.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_each_benchmark_that_it_runs_exists():
+    source = "".join(each.read_text() for each in (TESTS.parent / "benchmarks").glob("test_*.py"))
+    assert [each for each in manual.TESTS if f"def {each}(" not in source] == []
+
+
 def test_a_partial_run_writes_nothing(root):
     with pytest.raises(ValueError, match=r"lacks \['load 2 GB'\]"):
         manual.write(dict.fromkeys(manual.WORKLOADS - {"load 2 GB"}, SECONDS), "H0", "", root)

@@ -131,6 +131,19 @@ def test_bulk_reduction_is_chosen_only_where_it_wins(bulk_ns, chosen, monkeypatc
         assert knobs._tune_adding(buffers, 5) == {"use_bulk_reduce": chosen}
 
 
+@pytest.mark.parametrize(("run_ns", "chosen"), [(1.1, 48), (2.2, 112), (5.5, 256)])
+def test_the_pitch_follows_the_time_that_a_2d_copy_takes_for_a_run(run_ns, chosen, monkeypatch):
+    def time_ns(_, work, __):
+        src = work.args[1]
+        by_kernel = sc.explain(*work.args).api == "kernel"
+        return len(src) * (src.strides[0] / 50 if by_kernel else run_ns)
+
+    monkeypatch.setattr(knobs, "_time_ns", time_ns)
+    with sweep.Buffers(0, 2 * MIB) as buffers:
+        tuned = knobs._tune_views(buffers, {"view_kernel_max_pitch": 112}, 5)
+    assert tuned == {"view_kernel_max_pitch": chosen}
+
+
 def test_a_nearly_full_card_gets_a_smaller_sweep():
     assert tuner._sizes(None, False, 80 << 30)[::22] == [64, 256 * MIB]
     assert tuner._sizes(None, False, 100 * MIB)[-1] == 16 * MIB

@@ -31,6 +31,7 @@ enum class setting : std::uint8_t {
   download_kernel_blocks,
   host_cache,
   register_chunk,
+  view_kernel_max_pitch,
 };
 
 /// Where a value came from. A later one wins.

@@ -30,6 +30,7 @@ call_facts gather_facts(const stream_call& call, read_mode read, kernel_use kern
                     configured(download_kernel_blocks)};
   facts.on_device = {configured(device_kernel_min_pieces), configured(device_kernel_max_size),
                      4 * static_cast<std::size_t>(traits_of(call.device()).multiprocessors)};
+  facts.view_kernel_pitch_bytes = configured(view_kernel_max_pitch);
   return facts;
 }
 

@@ -60,6 +60,7 @@ struct call_facts {
   kernel_limits upload{};
   kernel_limits download{};
   kernel_limits on_device{};
+  std::size_t view_kernel_pitch_bytes{};
 
   [[nodiscard]] constexpr route route_for(std::size_t nbytes) const noexcept {
     return choose_route(nbytes, stream, rules);

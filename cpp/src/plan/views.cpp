@@ -22,14 +22,29 @@ bool kernel_serves(const layout& what, const memory_facts& dst, const memory_fac
          src.reachable_from(device);
 }
 
+/// A 2D copy takes about the same time for each short run. The kernel's route takes that of the
+/// whole range on the host, gaps included, and writes between gaps more slowly than a 2D copy.
+bool kernel_beats_2d_copy(const located_view& job, const call_facts& facts) {
+  constexpr std::size_t runs_worth_a_launch = 4096;
+  const std::size_t nbytes = job.what.nbytes();
+  const std::size_t runs = nbytes / job.what.run_bytes;
+  const bool up = on_host(job.src.kind);
+  if (!up && !on_host(job.dst.kind)) return runs / 2 >= 10'000 + (nbytes / 2000);  // In ns.
+  if (runs < runs_worth_a_launch || job.what.run_bytes > facts.view_kernel_pitch_bytes)
+    return false;
+  if (job.what.axes.size() > 1) return true;  // One 2D copy would not cover it.
+  const std::size_t range_bytes = job.what.bounds(up ? side::src : side::dst).nbytes;
+  return up ? divide_up(range_bytes, runs) <= facts.view_kernel_pitch_bytes : range_bytes == nbytes;
+}
+
 /// When the kernel is worth loading, if it is quicker than 2D copies at all.
-std::optional<load_when> kernel_wins(const layout& what, std::size_t calls, bool crosses_link) {
+std::optional<load_when> kernel_wins(const located_view& job, std::size_t calls,
+                                     const call_facts& facts) {
   constexpr std::size_t ns_a_call = 2500;
   constexpr std::size_t worth_waiting_ns = 40'000'000;
-  const std::size_t runs = what.nbytes() / what.run_bytes;
-  const std::size_t runs_ns = crosses_link ? 5 * runs : runs / 2;
-  const std::size_t bytes_ns = what.nbytes() / (crosses_link ? 50 : 2000);
-  if (calls <= few_calls && runs_ns < 10'000 + bytes_ns) return {};
+  if (calls <= few_calls && !kernel_beats_2d_copy(job, facts)) return {};
+  const std::size_t runs = job.what.nbytes() / job.what.run_bytes;
+  const std::size_t runs_ns = on_host(job.dst.kind) || on_host(job.src.kind) ? 5 * runs : runs / 2;
   return (calls * ns_a_call) + runs_ns > worth_waiting_ns ? load_when::needed : load_when::idle;
 }
 
@@ -52,7 +67,7 @@ device_route choose_device_route(const located_view& job, const call_facts& fact
   if (what.contiguous()) return {to_peer ? by_peer_call : facts.explain_rule(what.run_bytes)};
   const boxes shape{what};
   const std::size_t calls = shape.calls();
-  const auto urgency = kernel_wins(what, calls, on_host(dst.kind) || on_host(src.kind));
+  const auto urgency = kernel_wins(job, calls, facts);
   if (urgency && facts.kernel != kernel_use::never && kernel_serves(what, dst, src, facts.device) &&
       facts.kernels.why_not(*urgency) == nullptr) {
     const std::size_t window = window_for(job, facts);

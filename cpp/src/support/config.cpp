@@ -50,8 +50,9 @@ constexpr auto definitions = std::to_array<definition>({
     {"download_kernel_blocks", unit::count, 2, 1, 1024},
     {"host_cache", unit::bytes, 512 * mib, 0, unbounded},
     {"register_chunk", unit::bytes, 65536 * mib, 4 * kib, unbounded},
+    {"view_kernel_max_pitch", unit::bytes, 112, 0, unbounded},
 });
-static_assert(definitions.size() == static_cast<std::size_t>(setting::register_chunk) + 1);
+static_assert(definitions.size() == static_cast<std::size_t>(setting::view_kernel_max_pitch) + 1);
 
 const definition& define(setting which) { return definitions.at(static_cast<std::size_t>(which)); }
 

@@ -17,11 +17,13 @@ from streamcopy._tools.tuner.sweep import Buffers
 Work = Callable[[], object]
 
 _BULK_REDUCE, _VECTOR_ATOMICS = 2, 3
+_PITCHES = (32, 48, 64, 96, 128, 192, 256, 384)
+_LEAST_RUNS = 4096  # With fewer, a view always takes a 2D copy.
 _LONG_ENOUGH_NS = 5e6  # Beside this, the cost of draining the stream does not matter.
 
 
 def count_steps(has_kernel: bool) -> int:
-    return 2 + has_kernel * (len(DIRECTIONS) + 1)
+    return 2 + has_kernel * (len(DIRECTIONS) + 2)
 
 
 def _time_calls_ns(buffers: Buffers, work: Work, calls: int) -> float:
@@ -94,6 +96,32 @@ def _tune_crossovers(
     return tuned
 
 
+def _view_uploads(buffers: Buffers, count: int) -> list[Work]:
+    """For each of `_PITCHES`, a call that uploads `count` runs of half that size."""
+    jobs: list[Work] = []
+    for pitch in _PITCHES:
+        src = buffers.host_src[: count * pitch].reshape(count, pitch)[:, : pitch // 2]
+        dst = _core.device_empty(src.shape, stream=buffers.stream)
+        jobs.append(partial(_core.copy, dst, src, buffers.stream))
+    return jobs
+
+
+def _tune_views(buffers: Buffers, defaults: Mapping[str, int], rounds: int) -> dict[str, int]:
+    """Times the kernel against a 2D copy."""
+    name, most = "view_kernel_max_pitch", min(buffers.nbytes, 32 << 20) // _PITCHES[-1]
+    if (count := _LEAST_RUNS) > most:
+        return {}
+    jobs = _view_uploads(buffers, count)
+    while count < most and _time_ns(buffers, jobs[0], 8 << 20) < _LONG_ENOUGH_NS / 10:
+        jobs = _view_uploads(buffers, count := min(most, 4 * count))
+    times = np.empty((rounds + 1, len(jobs), 2))
+    for turn in range(rounds + 1):
+        for i, pitch in enumerate((_PITCHES[-1], 0)):
+            with settings.overridden({name: pitch}):
+                times[turn, :, i] = [_time_ns(buffers, job, 2 << 20) for job in jobs]
+    return {name: analysis.nearest_cut(_PITCHES, times[1:, :, 0], times[1:, :, 1], defaults[name])}
+
+
 def _additions(buffers: Buffers, count: int) -> list[partial[_core.Transfer]]:
     """Calls that each add `count` rows of 512 bytes."""
     random, stream = np.random.default_rng(0), buffers.stream
@@ -141,6 +169,8 @@ def run(
         tuned |= _tune_crossovers(buffers, direction, defaults, rounds)
         step()
     if has_kernel:
+        tuned |= _tune_views(buffers, defaults, rounds)
+        step()
         tuned |= _tune_adding(buffers, rounds)
         step()
     return {name: value for name, value in tuned.items() if value != defaults[name]}
