@@ -113,6 +113,12 @@ TESTS = {
 """Those that measure the workloads. Some of the others take minutes to set up."""
 
 _NOT_PEERS = OURS, LIMIT, "use_batch off"
+_PEER_LABELS = {
+    "and a side stream": "pin_memory=True and a side stream",
+    "by hand": "a double buffer in PyTorch",
+    "driver": "cudaMemcpyAsync",
+    "pinned already": "PyTorch, from pinned memory",
+}
 
 
 def _time(seconds):
@@ -131,7 +137,8 @@ def table(rows, results, with_limit):
     for name, label in rows.items():
         seconds, against = results[name], ["", ""]
         if peer := _best_peer(seconds):
-            against = f"{_time(seconds[peer])}, {peer}", f"{seconds[peer] / seconds[OURS]:,.2f}x"
+            theirs = f"{_time(seconds[peer])}, {_PEER_LABELS.get(peer, peer)}"
+            against = theirs, f"{seconds[peer] / seconds[OURS]:,.2f}x"
         limit = _time(seconds[LIMIT]) if LIMIT in seconds else ""
         lines.append([label, _time(seconds[OURS]), *against, limit])
     return "\n".join(f"| {' | '.join(each[: 4 + with_limit])} |" for each in lines)
