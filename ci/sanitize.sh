@@ -25,6 +25,8 @@ too_heavy="300_000 or pandas or arrow or jax or pytorch or safetensors or data_l
 too_heavy+=" or large or limit or idle or machine or kv_cache"
 # Their child processes must be silent, and ASan warns of the simulator's fibers.
 too_heavy+=" or two_devices or for_one_device or without_the_kernels"
+# A child hangs if another thread was in GCC 12's ASan allocator at the fork.
+[ $name != asan ] || too_heavy+=" or fork"
 
 install_listed "['project']['dependencies']" "['project']['optional-dependencies']['test']"
 site="$PWD/build/$name/site" compiler=${CXX:-c++}
