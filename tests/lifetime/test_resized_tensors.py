@@ -4,6 +4,7 @@ import pytest
 
 import streamcopy as sc
 from streamcopy.testing import stall
+from support import driver
 from support.basics import MIB, drain, pinned_filled, values_in
 from support.libraries import library
 
@@ -39,10 +40,24 @@ READS = {
 }
 
 
-@pytest.mark.parametrize("make_stream", [sc.Stream, torch.cuda.Stream])
+STREAMS = {
+    "ours": sc.Stream,
+    "PyTorch's": lambda: torch.cuda.Stream(),
+    "a bare handle": lambda: torch.cuda.Stream().cuda_stream,
+    "per-thread": lambda: 2,
+}
+
+
+@pytest.fixture(params=STREAMS.values(), ids=STREAMS)
+def side(request):
+    """The per-thread stream would otherwise hold up the legacy one, and so the allocations."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield request.param()
+
+
 @pytest.mark.parametrize("copy", READS.values(), ids=READS)
-def test_a_source_keeps_its_values(copy, make_stream, tensor):
-    host, side = pinned_filled(4 * MIB, 0), make_stream()
+def test_a_source_keeps_its_values(copy, side, tensor):
+    host = pinned_filled(4 * MIB, 0)
     copy(host, filled(0), side).wait(60)
     with stall(side):
         copy(host, tensor, side)
@@ -52,14 +67,31 @@ def test_a_source_keeps_its_values(copy, make_stream, tensor):
 
 
 @pytest.mark.parametrize("copy", READS.values(), ids=READS)
-def test_a_destinations_memory_goes_to_no_other_tensor(copy, tensor, stream):
+def test_a_destinations_memory_goes_to_no_other_tensor(copy, side, tensor):
     host = pinned_filled(4 * MIB, 5)
-    copy(filled(0), host, stream).wait(60)
-    with stall(stream):
-        copy(tensor, host, stream)
+    copy(filled(0), host, side).wait(60)
+    with stall(side):
+        copy(tensor, host, side)
         others = free_and_allocate(tensor)
-    drain(stream)
+    drain(side)
     assert [values_in(each) for each in others] == [{9}] * 7
+
+
+def test_each_run_of_a_prepared_copy_is_covered(side, tensor):
+    prepared = sc.prepare(host := pinned_filled(4 * MIB, 0), tensor)
+    prepared.run(side).wait(60)
+    with stall(side):
+        prepared.run(side)
+        free_and_allocate(tensor)
+    drain(side)
+    assert values_in(host) == {1}
+
+
+def test_a_bare_handle_may_be_destroyed_before_the_tensor_is_freed(tensor):
+    host, handle = pinned_filled(4 * MIB, 0), driver.create_stream()
+    sc.copy(host, tensor, handle).wait(60)
+    driver.destroy_stream(handle)
+    assert [values_in(each) for each in (host, *free_and_allocate(tensor)[:1])] == [{1}, {9}]
 
 
 def test_a_restore_overwrites_no_other_tensor(tensor, upload_stream):

@@ -179,13 +179,11 @@ def on_thread(function, *arguments):
         return pool.submit(function, *arguments).result(120)
 
 
-def build_library(name, folder):
+def build_library(name, folder, *options):
     """Compile `support/<name>.cpp` into a shared library, and return its path."""
     source, library = TESTS / "support" / f"{name}.cpp", folder / f"{name}.so"
-    compiler = os.environ.get("CXX", "c++")
-    subprocess.run(
-        [compiler, "-std=c++20", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True
-    )
+    command = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", source]
+    subprocess.run([*command, "-o", library, "-ldl", *options], check=True)
     return library
 
 

@@ -11,6 +11,8 @@ namespace detail {
 struct stash_state;
 }
 
+enum class stash_place : std::uint8_t { host, device };
+
 struct stash_options {
   /// Codes the exponents of each source whose `cast_as` is `bfloat16` or `float32`, with no loss.
   /// The call then waits for the stream, to learn the sizes. Without the kernels it keeps all raw.
@@ -18,10 +20,11 @@ struct stash_options {
   owner held{};  ///< These three are as in `copy_options`.
   std::span<const dependency> after{};
   bool wait_producer{true};
+  stash_place on{};  ///< `device` needs `compress`, and is then restored on that device only.
 };
 
-/// The values of some views, kept in pinned memory. Copies of it share them, and any thread may use
-/// it. Neither making it nor `restore` can be captured.
+/// The values of some views, kept in pinned memory or compressed on the device. Copies of it share
+/// them, and any thread may use it. Making it cannot be captured. A `restore` can.
 class STREAMCOPY_API stash {
  public:
   /// One that is closed.
@@ -39,12 +42,13 @@ class STREAMCOPY_API stash {
   transfer restore(std::span<const destination> dsts, stream_ref stream,
                    copy_options options = {}) const;
 
-  /// The size of the sources, and the pinned memory that they take until it is closed.
+  /// The size of the sources, and the memory that they take until it is closed.
   [[nodiscard]] std::size_t nbytes() const noexcept;
   [[nodiscard]] std::size_t host_nbytes() const noexcept;
+  [[nodiscard]] std::size_t device_nbytes() const noexcept;
 
-  /// Waits for the copies that use its memory, and gives that back to the system, which can wait
-  /// for the GPU. If it is only dropped, or a memory wait is pending, the memory goes to the cache.
+  /// Waits for the copies that use its memory, and unpins that, which can wait for the GPU. If it is
+  /// only dropped, a graph has used it or a memory wait is pending, the memory goes to the cache.
   void close() const;
 
  private:

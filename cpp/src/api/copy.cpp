@@ -1,6 +1,7 @@
 #include "api/batch.hpp"
 #include "driver/copies.hpp"
 #include "driver/pointers.hpp"
+#include "driver/streams.hpp"
 #include "layout/overlap.hpp"
 #include "memory/host_memory.hpp"
 #include "plan/views.hpp"
@@ -87,6 +88,22 @@ upload to_device(const view& src, stream_ref stream, upload_options options) {
   target.on_device = target.allocated_on.has_value();
   made.done = copy_view(target, src, call, options.copy, access::fill);
   return made;
+}
+
+bool detail::wait_if_staging_gains(void* dst, const void* src, std::size_t nbytes,
+                                   stream_ref stream) {
+  constexpr std::size_t least_blocking_bytes = 4 * mib;  // The driver may queue a smaller upload.
+  const bool up = look_up(address_of(src)).kind == memory_kind::pageable;
+  if (!up && look_up(address_of(dst)).kind != memory_kind::pageable) return false;
+  stream_call call{stream};
+  const memory_facts gpu = look_up(address_of(up ? dst : src));
+  if (call.capturing() || gpu.kind != memory_kind::device || gpu.device != call.device()) {
+    return false;
+  }
+  if (is_idle(call.handle())) return true;
+  if (up && nbytes < least_blocking_bytes) return false;
+  call.drain();
+  return true;
 }
 
 void detail::checked_memcpy_async(void* dst, const void* src, std::size_t count,

@@ -142,15 +142,18 @@ void codec_launcher::encode(const codec_chunk& chunk, std::byte* dst) {
   launch(steps);
 }
 
-transfer codec_launcher::decode(const codec_chunk& chunk, const buffer& src) {
-  range_copies detours{around_, side::dst};
-  kernels::decode_arguments arguments{locate(chunk, detours)};
-  arguments.chunk = address_of(src.data());
-  plan steps;
-  steps.uses.add(src.id().state, access::read);
-  steps.launch(arguments, chunk.blocks);
-  transfer decoded = launch(steps);
-  detours.queue();
+void codec_launcher::add_decode(const codec_chunk& chunk, const std::byte* src) {
+  if (!after_decodes_.empty()) queue_decodes();  // This one may need the scratch memory too.
+  kernels::decode_arguments arguments{locate(chunk, after_decodes_)};
+  arguments.chunk = address_of(src);
+  decodes_.launch(arguments, chunk.blocks);
+}
+
+transfer codec_launcher::queue_decodes(buffer_id read) {
+  if (decodes_.steps.empty()) return {};
+  decodes_.uses.add(read.state, access::read);
+  transfer decoded = launch(std::exchange(decodes_, {}));
+  after_decodes_.queue();
   return decoded;
 }
 

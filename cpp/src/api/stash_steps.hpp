@@ -27,6 +27,8 @@ class range_copies {
 
   void add(const view& whole, std::size_t begin, std::size_t nbytes, std::byte* contiguous);
 
+  [[nodiscard]] bool empty() const noexcept { return batches_.empty() && strided_.empty(); }
+
   /// Queues those that were added since it last did.
   void queue();
 
@@ -47,7 +49,10 @@ class codec_launcher {
   /// `block_bytes` is in pinned memory.
   void measure(const codec_chunk& chunk, unsigned* block_bytes);
   void encode(const codec_chunk& chunk, std::byte* dst);
-  transfer decode(const codec_chunk& chunk, const buffer& src);
+
+  /// The chunk is in device memory. Several are queued in one call.
+  void add_decode(const codec_chunk& chunk, const std::byte* src);
+  transfer queue_decodes(buffer_id read = {});
 
  private:
   kernels::codec_arguments locate(const codec_chunk& chunk, range_copies& detours);
@@ -56,6 +61,8 @@ class codec_launcher {
   stream_call& around_;
   const stash_operands& operands_;
   std::byte* scratch_{};
+  plan decodes_;
+  range_copies after_decodes_{around_, side::dst};
 };
 
 }  // namespace streamcopy::detail

@@ -162,7 +162,7 @@ std::size_t detail::parse_size(std::string_view text, std::string_view label) {
     if (suffix == prefix || suffix == prefix + "i" || suffix == prefix + "ib") scale = power;
   }
   if (failure != std::errc{} || scale == 0 || whole >= unbounded / scale ||
-      thousandths * scale % 1000 != 0) {
+      (scale < mib && thousandths * scale % 1000 != 0)) {
     refuse(label, " is '", text, "', which is not a size; write whole bytes such as 131072, or ",
            "a binary unit such as 128KiB, 4MiB or 1GiB");
   }

@@ -14,6 +14,7 @@ PYBIND11_MODULE(_core, module) {
   bind_trees(module);
   bind_stashes(module);
   bind_offload(module);
+  bind_fast_copies(module);
   bind_pointers(module);
   bind_rows(module);
   bind_prepared(module);

@@ -14,6 +14,7 @@ void bind_downloads(py::module_& module);
 void bind_trees(py::module_& module);
 void bind_stashes(py::module_& module);
 void bind_offload(py::module_& module);
+void bind_fast_copies(py::module_& module);
 void bind_pointers(py::module_& module);
 void bind_rows(py::module_& module);
 void bind_prepared(py::module_& module);

@@ -6,6 +6,9 @@
 #include <algorithm>
 
 namespace bindings {
+
+constexpr const char* allocator_module = "streamcopy._interop.torch_allocator";
+
 python_call::python_call(py::handle stream, producers ordering)
     : may_join_capture_{omitted(stream)}, ordering_{ordering} {
   if (!omitted(stream)) stream_ = to_stream(stream);
@@ -86,15 +89,24 @@ void python_call::tell_allocator_of(py::handle tensor, py::handle storage) {
   py::reinterpret_borrow<py::list>(their_storages_).append(storage);
 }
 
+const python_stream& python_call::stream_for_allocator() {
+  if (stream().owner || capturing()) return stream();
+  if (!stand_in_) {
+    const py::int_ device{single_device() ? 0 : look(sc::device_of)};
+    stand_in_ = to_stream(invoke(imported(allocator_module, "stand_in"), device));
+  }
+  return *stand_in_;
+}
+
 py::object python_call::start_telling_allocator() {
   static py::handle start;
   const py::object tensors = std::exchange(tensors_elsewhere_, {});
-  // The allocator records an event on the stream much later, so that must be known to last.
-  if (!tensors || !tells_allocator_ || !stream().owner || capturing()) return {};
-  if (!start) start = imported("streamcopy._interop.torch_allocator", "record_stream").release();
+  if (!tensors || !tells_allocator_ || capturing()) return {};
+  if (!start) start = imported(allocator_module, "record_stream").release();
   const int device = single_device() ? 0 : look(sc::device_of);
-  return invoke(start, tensors, their_storages_, py::int_{stream().handle.integer()},
-                stream().owner, py::int_{device});
+  const python_stream& told = stream_for_allocator();
+  return invoke(start, tensors, their_storages_, py::int_{told.handle.integer()}, told.owner,
+                py::int_{device});
 }
 
 void python_call::finish_telling_allocator(py::handle started) {

@@ -72,6 +72,10 @@ class python_call : immovable {
   /// For a tensor whose own stream is not the call's.
   void tell_allocator_of(py::handle tensor, py::handle storage);
 
+  /// The allocator records an event on the stream much later, so that must be known to last. If the
+  /// call's is not, this is one of ours, which `run` makes wait for the call.
+  [[nodiscard]] const python_stream& stream_for_allocator();
+
   /// `run` does it for the tensors that are left.
   void tell_allocator() { finish_telling_allocator(start_telling_allocator()); }
 
@@ -90,7 +94,11 @@ class python_call : immovable {
     has_run_ = true;
     core_arguments terms{on, held_.to_owner(on.get()), after_, kept_,
                          ordering_ == producers::waited_for};
-    sc::transfer result = without_gil([&] { return work(terms); });
+    sc::transfer result = without_gil([&] {
+      sc::transfer queued = work(terms);
+      if (stand_in_) queued.block(stand_in_->handle);
+      return queued;
+    });
     record(result);
     finish_telling_allocator(telling);  // It takes a microsecond a tensor, which the copy hides.
     return result;
@@ -138,6 +146,7 @@ class python_call : immovable {
   void record(const sc::transfer& result);
 
   std::optional<python_stream> stream_;
+  std::optional<python_stream> stand_in_;
   bool may_join_capture_;
   library_id asked_already_{};
   producers ordering_;

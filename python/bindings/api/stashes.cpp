@@ -36,7 +36,8 @@ void refuse_several_devices(std::span<const operand> all, int device) {
   }
 }
 
-py::object stash_leaves(py::handle srcs, py::handle stream, py::handle compress) {
+py::object stash_leaves(py::handle srcs, py::handle stream, py::handle compress, py::handle on) {
+  const auto place = static_cast<sc::stash_place>(to_choice(on, {"host", "device"}, {"on"}));
   const bool compresses = to_bool(compress, {"compress"});
   python_call current{stream, producers::waited_for};
   leaves from{srcs, "srcs"};
@@ -64,7 +65,7 @@ py::object stash_leaves(py::handle srcs, py::handle stream, py::handle compress)
     if (compresses) views[i].cast_as = cast_type_of(each.type.dtype);
   }
   const py::object taken = current.start([&](core_arguments& terms) {
-    made.values = {views, terms.stream, {compresses, std::move(terms.held), terms.after}};
+    made.values = {views, terms.stream, {compresses, std::move(terms.held), terms.after, true, place}};
     return made.values.taken();
   });
   current.make_producers_wait();
@@ -202,7 +203,7 @@ py::object restore_bytes(py::handle object, py::handle stream, py::handle dsts) 
 
 void bind_stashes(py::module_& module) {
   stashed_type::create(module, "streamcopy._core.StashedArrays", "The arrays of a Stash.");
-  define<stash_leaves>(module, "stash_leaves(srcs, stream, compress)",
+  define<stash_leaves>(module, "stash_leaves(srcs, stream, compress, on)",
                        "Returns StashedArrays, and the Transfer that reads the sources.");
   define_method<restore>(stashed_type::type(), "restore($self, /, stream, allocated, count)",
                          "The first `count` arrays, as from `upload_leaves`.");
@@ -218,6 +219,7 @@ void bind_stashes(py::module_& module) {
   using self = const stashed_arrays&;
   stashed_type::property("nbytes", [](self it) { return it.values.nbytes(); }, "");
   stashed_type::property("host_nbytes", [](self it) { return it.values.host_nbytes(); }, "");
+  stashed_type::property("device_nbytes", [](self it) { return it.values.device_nbytes(); }, "");
   stashed_type::property("device", [](self it) { return it.device; }, "");
   stashed_type::property(
       "first_of_ties",

@@ -74,8 +74,8 @@ watched_operands::read_again watched_operands::offer_to(python_call& current) co
 
 /// The allocator keeps a stream until the memory is freed, after which no run is possible.
 void watched_operands::tell_allocator(python_call& current, std::uintptr_t own_stream) const {
-  const python_stream& chosen = current.stream();
-  if (chosen.handle == sc::stream_ref::from_integer(own_stream) || !chosen.owner) return;
+  if (current.stream().handle == sc::stream_ref::from_integer(own_stream)) return;
+  const python_stream& chosen = current.stream_for_allocator();
   if (std::ranges::find(told_, chosen.handle) != told_.end() || current.capturing()) return;
   for (const py::handle each : tensors_) {
     current.tell_allocator_of(PyTuple_GET_ITEM(each.ptr(), 0), PyTuple_GET_ITEM(each.ptr(), 1));

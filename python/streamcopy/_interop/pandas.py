@@ -1,7 +1,5 @@
 from typing import Any
 
-import numpy as np
-
 from streamcopy._interop.base import Library
 
 
@@ -10,6 +8,8 @@ class Pandas(Library):
 
     def has_missing(self, thing: Any) -> bool:
         """In a column of NumPy's floats, NaN is a value."""
+        import numpy as np
+
         if getattr(thing, "ndim", 0) == 2:
             return any(self.has_missing(column) for _, column in thing.items())
         if not hasattr(thing, "isna") or isinstance(thing.dtype, np.dtype):

@@ -1,10 +1,13 @@
 """Tells PyTorch's allocator that a stream uses a tensor, whose memory `resize_` may free early."""
 
+import functools
 import itertools
 import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
+
+from streamcopy import _core
 
 
 class _Told:
@@ -43,6 +46,12 @@ def _let_unused_streams_go() -> None:
         if is_unused and each.was_unused:
             _told.pop(key, None)
         each.was_unused = is_unused
+
+
+@functools.cache
+def stand_in(device: int) -> _core.Stream:
+    """It waits for each copy on a stream that may not last, and the allocator is told of it."""
+    return _core.Stream(device)
 
 
 def record_stream(

@@ -18,6 +18,10 @@ T = TypeVar("T")
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 _set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 CAN_TAKE_DATA = torch._has_compatible_shallow_copy_type
+graph_break = torch._dynamo.graph_break
+backward_number = torch._C._current_graph_task_id
+"""That of the backward pass that this thread is running, or -1."""
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
 def within(context: Any, function: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
@@ -94,6 +98,25 @@ def leave_in_place(module: Any, leave: bool) -> None:
         vars(module)["_apply"] = lambda *_, **__: module
     else:
         vars(module).pop("_apply", None)
+
+
+def outer_saved_tensor_hooks() -> tuple[Callable[[Any], Any], Callable[[Any], Any]] | None:
+    """The pair that is in force."""
+    if not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+        raise RuntimeError(
+            "an offloaded layer needs PyTorch 2.8 to run with gradients on; call it under "
+            "torch.no_grad(), or upgrade"
+        )
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[no-any-return]
+
+
+def compiled_module_in(module: Any) -> Any:
+    """What `torch.compile` made that module from, or None."""
+    return module._orig_mod if isinstance(module, torch._dynamo.OptimizedModule) else None
+
+
+def compile_again(module: Any) -> None:
+    module._initialize()
 
 
 def compilers_graph_owners() -> list[type]:

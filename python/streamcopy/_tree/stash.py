@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 from streamcopy import _core
 from streamcopy._interop import jax
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 
 class Stash:
-    """A tree's values, kept in pinned memory. `stash` makes one."""
+    """A tree's values, kept in pinned memory or compressed on the GPU. `stash` makes one."""
 
-    def __init__(self, tree: Any, stream: _Stream, compress: bool) -> None:
+    def __init__(self, tree: Any, stream: _Stream, compress: bool, on: str) -> None:
         self._options = Options(lambda: device, "source", is_snapshot=True)
         leaves, spec = flatten(tree, "tree", self._options)
         spec.warn(level=4)
@@ -37,7 +37,7 @@ class Stash:
                 lambda i: spec.name_of(i) if i < count else others.name_of(added[i - count]),
             )
         may_be_held = jax.replace_with_copies(leaves)
-        self._arrays, self._taken = _core.stash_leaves(leaves, stream, compress)
+        self._arrays, self._taken = _core.stash_leaves(leaves, stream, compress, on)
         device = self._arrays.device
         if not may_be_held:
             self._taken.wait()
@@ -122,14 +122,22 @@ class Stash:
 
     def __repr__(self) -> str:
         state = f"in {self.host_nbytes} on the host" if self._spec else "closed"
+        if nbytes := self._arrays.device_nbytes:
+            state = f"in {nbytes} on the device"
         return f"<Stash of {self.nbytes} bytes, {state}>"
 
 
-def stash(tree: Any, stream: _Stream = None, *, compress: bool = False) -> Stash:
+def stash(
+    tree: Any,
+    stream: _Stream = None,
+    *,
+    compress: bool = False,
+    on: Literal["host", "device"] = "host",
+) -> Stash:
     """Keep the values of an array, or of those in nested containers, in pinned host memory.
 
     They are the values as of this call: later work on the arrays' own streams waits until they have
     been read. With `compress`, bfloat16 and float32 arrays shrink with no loss, and the call waits
-    for the stream to learn by how much.
+    for the stream to learn by how much. They can then stay `on` the device.
     """
-    return Stash(tree, stream, compress)
+    return Stash(tree, stream, compress, on)

@@ -1,5 +1,6 @@
 """Our additions to PyTorch. Importing it lets `torch.compile` trace `copy` and `to_device`."""
 
+from streamcopy._interop.torch_copies import fast_copies
 from streamcopy.torch import _operators
 from streamcopy.torch._activations import offload_activations
 from streamcopy.torch._offload import Offload, offload
@@ -14,6 +15,7 @@ __all__ = [
     "disable",
     "enable",
     "enabled",
+    "fast_copies",
     "offload",
     "offload_activations",
     "sleep",

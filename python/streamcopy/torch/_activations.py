@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 import streamcopy as sc
-from streamcopy._interop.torch_internals import base_of, version_of
+from streamcopy._interop.torch_internals import base_of
 from streamcopy._interop.torch_storages import other_holders, storage_id
 from streamcopy.torch._devices import gpu_type, is_on_gpu
+from streamcopy.torch._saved import Saved
 from streamcopy.torch._storages import View, as_bytes, is_dense
 
 # The most that is on its way in each direction, unless one storage is larger: 5 ms of a fast link.
@@ -174,13 +175,9 @@ def _is_worth_moving(tensor: Any, min_bytes: int) -> bool:
     return bool(max(min_bytes, 1) <= tensor.untyped_storage().nbytes() <= 8 * tensor.nbytes)
 
 
-class _Saved:
-    """A saved tensor. Under hooks, autograd leaves it to them to notice a change in place."""
-
+class _Saved(Saved):
     def __init__(self, min_bytes: int, tensor: Any) -> None:
-        is_parameter = isinstance(tensor, torch.nn.Parameter)  # It may be given other memory.
-        self._tensor = tensor if is_parameter else tensor.detach()
-        self._version = version_of(tensor)
+        super().__init__(tensor)
         self._view: View | None = None
         if _is_worth_moving(tensor, min_bytes):
             if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -193,16 +190,12 @@ class _Saved:
             )
             self._number, self._storage = self._traffic.add(tensor)
             self._storage.saved.add(self)
-            self._tensor.data = tensor.new_empty(0)  # It goes on sharing the count of changes.
+            self._let_go_of_memory()
 
     def unpack(self) -> Any:
-        if (version := version_of(self._tensor)) != self._version:
-            raise RuntimeError(
-                "a tensor needed for gradient computation has been modified by an inplace "
-                f"operation: it is at version {version}, and was saved at version {self._version}"
-            )
+        kept = super().unpack()
         if self._view is None:
-            return self._tensor
+            return kept
         return self._view.over(self._traffic.read(self._number, self._storage))
 
 

@@ -38,7 +38,7 @@ def hand_over(storages: list[Storage], values: Values) -> None:
 
 
 def sleeping_values(tensors: Iterable[Any]) -> set[Values]:
-    return {each for each in map(mark_of, tensors) if each and not each.on_loss}
+    return {each for each in map(mark_of, tensors) if each and not each.layer}
 
 
 def bring_back(tensors: Iterable[Any], of: set[Values]) -> None:

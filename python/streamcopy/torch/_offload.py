@@ -1,123 +1,37 @@
 """`offload`."""
 
-import threading
+import functools
+import numbers
+import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterable
-from functools import partial, update_wrapper
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 import torch
 
+import streamcopy as sc
 from streamcopy import _core
-from streamcopy._interop.torch_internals import unseen_by_dynamo
-from streamcopy._interop.torch_storages import (
-    NO_TORCH_FUNCTION,
-    call_before_streams_are_used,
-    call_plainly,
-    plainly,
-    within,
-)
-from streamcopy.torch._devices import current_gpu
-from streamcopy.torch._layers import Place, and_surely, find_layers, move
-from streamcopy.torch._moves import bring_back, sleeping_values
-from streamcopy.torch._slots import Slots
-from streamcopy.torch._storages import parts_of
-from streamcopy.torch._watching import this_thread
+from streamcopy._interop.torch_storages import plainly
+from streamcopy.torch._arrangement import Arrangement, Options, nbytes_on_gpu
+from streamcopy.torch._devices import current_gpu, is_capturing
+from streamcopy.torch._forward import forwards_in, free_slots, watch_pytorch
+from streamcopy.torch._layers import move
 from streamcopy.torch._weights import Weights
 
-
-class _ThisThread(threading.local):
-    passes: tuple[Slots, ...] = ()
-    """For each forward that it is in."""
-    layers: tuple[Weights, ...] = ()
+_homes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""For each module that was passed to `offload`, the device that it came from."""
 
 
-_thread = _ThisThread()
-
-
-def _note_streams() -> None:
-    for each in _thread.layers:
-        each.owner.note_streams()
-
-
-class _Forward:
-    """Stands in for the `forward` of a layer, or of a module that has layers inside.
-
-    It is no hook, since a layer that has any may choose other kernels.
-    """
-
-    def __init__(self, module: Any, slots: Slots, weights: Weights | None) -> None:
-        update_wrapper(self, module.forward, updated=())
-        self._module, self._forward, self._before = (
-            module,
-            module.forward,
-            vars(module).get("forward"),
-        )
-        self.slots: Slots | None = slots
-        self.weights = weights
-        self.home: Any = None
-        """For the module that was passed to `offload`: the device that it came from."""
-        _forwards[module] = weakref.ref(self)
-        vars(module)["forward"] = self
-
-    @unseen_by_dynamo
-    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        slots, before = self.slots, (_thread.passes, _thread.layers, this_thread.torch_function)
-        is_inside = self.weights in before[1] if self.weights else slots in before[0]
-        if slots is None or is_inside:  # Other code may have wrapped this, or kept it.
-            return self._forward(*arguments, **options)
-        call = partial(self._run, slots, arguments, options)
-        end = partial(call_plainly, self._end, slots, before)
-        return within(slots.lock, and_surely, call, end) if self.weights else and_surely(call, end)
-
-    @unseen_by_dynamo
-    def _run(self, slots: Slots, arguments: Any, options: Any) -> Any:
-        if self.weights:
-            call_plainly(slots.enter, self.weights, slots in _thread.passes)
-            _thread.layers += (self.weights,)
-            this_thread.torch_function = NO_TORCH_FUNCTION
-        else:
-            within(slots.lock, call_plainly, slots.begin_pass)
-        _thread.passes += (slots,)
-        return self._forward(*arguments, **options)
-
-    def _end(self, slots: Slots, before: tuple[Any, ...]) -> None:
-        _thread.passes, _thread.layers, this_thread.torch_function = before
-        if self.weights:
-            slots.leave(self.weights)
-        if slots not in before[0]:
-            within(slots.lock, slots.end_guards, not self.weights)
-
-    def remove(self) -> None:
-        """Its layer comes back to the GPU."""
-        if self.slots and self.weights:
-            within(self.slots.lock, call_plainly, self.weights.release)
-        if vars(self._module).get("forward") is self and self._before:
-            vars(self._module)["forward"] = self._before
-        elif vars(self._module).get("forward") is self:
-            del vars(self._module)["forward"]
-        self.slots = self.weights = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module is an ordinary one."""
-        return (partial, (self._before,)) if self._before else (getattr, (self._module, "forward"))
-
-
-_forwards: weakref.WeakKeyDictionary[Any, Callable[[], _Forward | None]] = (
-    weakref.WeakKeyDictionary()
-)
-
-
-def _forwards_in(module: Any) -> dict[Any, _Forward]:
-    found = ((each, _forwards[each]()) for each in module.modules() if each in _forwards)
-    return {each: forward for each, forward in found if forward and forward.slots}
-
-
-def free_slots(modules: Iterable[Any]) -> None:
-    for slots in {each.slots for module in modules for each in _forwards_in(module).values()}:
-        assert slots
-        within(slots.lock, call_plainly, slots.free)
+@functools.cache
+def _link_bytes_a_second(device: int) -> float:
+    stream, src = sc.Stream(device), sc.pinned_empty(16 << 20)
+    dst, seconds = sc.device_empty(src.nbytes, stream=stream), []
+    for _ in range(3):
+        start = time.perf_counter()
+        sc.copy(dst, src, stream).wait()
+        seconds.append(time.perf_counter() - start)
+    return float(src.nbytes / min(seconds))
 
 
 class Offload:
@@ -126,19 +40,39 @@ class Offload:
     def __init__(self, module: Any, home: Any) -> None:
         self._module, self._home = module, home
 
-    def _values(self) -> list[Any]:
-        forwards = _forwards_in(self._module).values() if self._module is not None else ()
-        return [each.weights.values for each in forwards if each.weights and each.weights.values]
+    def _layers(self) -> dict[Weights, Any]:
+        forwards = forwards_in(self._module).values() if self._module is not None else ()
+        return {e.weights: e.weights.values for e in forwards if e.weights and e.weights.values}
 
     @property
     def nbytes(self) -> int:
-        """The size of the offloaded weights."""
-        return sum(each.tensor_nbytes for each in self._values())
+        """The size of the offloaded weights, with those that are compressed on the GPU."""
+        return sum(each.tensor_nbytes for each in self._layers().values())
 
     @property
     def host_nbytes(self) -> int:
         """The host memory that they take."""
-        return sum(each.host_nbytes for each in self._values())
+        return sum(each.host_nbytes for each in self._layers().values())
+
+    def __repr__(self) -> str:
+        if self._module is None:
+            return "<Offload, closed>"
+        layers = self._layers()
+        stashed = [each for each in layers.values() if each.device_nbytes]
+        compressed = sum(each.tensor_nbytes for each in stashed)
+        slots = {each.owner for each in layers}
+        seconds = sum(
+            values.host_nbytes / _link_bytes_a_second(values.device.index or 0)
+            for weights, values in layers.items()
+            if weights.slot_nbytes and values.host_nbytes
+        )
+        return (
+            f"<Offload: {nbytes_on_gpu(self._module):,} bytes on the GPU, {compressed:,} "
+            f"compressed to {sum(each.device_nbytes for each in stashed):,} on the GPU, "
+            f"{self.nbytes - compressed:,} in {self.host_nbytes:,} on the host, and "
+            f"{sum(each.nbytes for each in slots):,} for slots; the link takes "
+            f"{seconds * 1e3:,.1f} ms a pass>"
+        )
 
     def close(self) -> None:
         """Give the ordinary module back, on the device that it came from.
@@ -148,7 +82,7 @@ class Offload:
         if (module := self._module) is None:
             return
         free_slots([module])
-        forwards = _forwards_in(module)
+        forwards = forwards_in(module)
         layers = [each for each, forward in forwards.items() if forward.weights]
         if module not in layers:
             move(module, self._home, layers)
@@ -159,6 +93,7 @@ class Offload:
                 move(each, self._home, layers)
             forward.remove()
             _core.reclaim_pinned()
+        _homes.pop(module, None)
         self._module = None
 
     def __enter__(self) -> Self:
@@ -168,44 +103,21 @@ class Offload:
         self.close()
 
 
-@plainly
-def _wake(tensors: Iterable[Any]) -> None:
-    parts = [*parts_of(tensors)]
-    bring_back(parts, sleeping_values(parts))
-
-
-def _arrange(module: Any, layers: dict[Any, list[Place]], slots: Slots, compress: Any) -> None:
-    """One layer at a time is on the GPU. The innermost come first."""
-    earlier = _forwards_in(module)
-    all_weights = {each: Weights(places, compress, slots) for each, places in layers.items()}
-    slots.set_layers([*all_weights.values()])
-    free_slots([module])
-    with_layers: set[Any] = set()
-    for each in reversed([*module.modules()]):
-        if each in earlier:
-            earlier[each].remove()
-        if each in layers:
-            _wake(getattr(*place) for place in layers[each])
-            move(each, slots.device, layers)
-            _Forward(each, slots, weights := all_weights[each])
-            within(slots.lock, call_plainly, weights.review, True)
-        elif each is module or not with_layers.isdisjoint(each.children()):
-            _Forward(each, slots, None)
-        else:
-            continue
-        with_layers.add(each)
-    _wake([*module.parameters(), *module.buffers()])
-    if module not in layers:
-        move(module, slots.device, layers)
-    slots.allocate()
-    _core.reclaim_pinned()
-
-
 def _check_count(name: str, count: object) -> None:
     if not isinstance(count, int) or isinstance(count, bool):
         raise TypeError(f"{name} is {count!r}; pass a number of layers")
     if count < 0:
         raise ValueError(f"{name} is {count}; pass zero or more layers")
+
+
+def _bytes_in(budget: object) -> int | None:
+    if budget is None or isinstance(budget, str):
+        return budget if budget is None else _core.parse_size(budget, "budget")
+    if not isinstance(budget, numbers.Real) or isinstance(budget, bool):
+        raise TypeError(f"budget is {budget!r}; pass a number of bytes, or a size such as '20GiB'")
+    if not 0 <= float(budget) < 2**63:
+        raise ValueError(f"budget is {budget}; pass a number of bytes, or a size such as '20GiB'")
+    return int(float(budget))
 
 
 @plainly
@@ -216,22 +128,51 @@ def _home_and_gpu(module: Any) -> tuple[Any, Any]:
             f"this {type(module).__name__} is on {' and '.join(sorted(map(str, gpus)))}; offload "
             "each GPU's part of it by itself"
         )
-    earlier = _forwards_in(module).get(module)
-    return (earlier and earlier.home) or devices[0], gpus.pop() if gpus else current_gpu()
+    gpu = gpus.pop() if gpus else current_gpu()
+    return _homes.get(module) or next(iter(devices), gpu), gpu
+
+
+def _offload(module: Any, options: Options, is_training: bool) -> Offload:
+    home, gpu = _home_and_gpu(module)
+    arrangement = Arrangement(module, options, gpu, is_training)
+    watch_pytorch()
+    offloaded, _homes[module] = Offload(module, home), home
+    try:
+        arrangement.carry_out(functools.partial(_keep_trainable, module, options))
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # They may hold device memory, and views.
+        del arrangement
+        offloaded.close()
+        raise
+    return offloaded
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _keep_trainable(module: Any, options: Options) -> None:
+    if is_capturing(current_gpu()):
+        raise RuntimeError("an offloaded weight needs a gradient; capture it under torch.no_grad()")
+    if any(each.slots and each.slots.running for each in forwards_in(module).values()):
+        raise RuntimeError(
+            "an offloaded weight needs a gradient, and cannot move to the GPU while another layer "
+            "runs; turn gradients on outside the layers, or freeze it"
+        )
+    _offload(module, options, True)
 
 
 def offload(
     module: Any,
     *,
+    budget: int | str | None = None,
     layers: Iterable[Any] | None = None,
     ahead: int = 1,
     resident: int = 0,
     compress: bool | Literal["auto"] = "auto",
 ) -> Offload:
-    """Keep the weights of a module's layers on the host, and the rest on the GPU, for inference.
+    """Keep the weights of a module's layers on the host, and the rest on the GPU.
 
     Each layer is uploaded `ahead` layers before it runs. By default the layers are the members of
-    its `ModuleList`s and `Sequential`s. `resident` of them, evenly spread, stay on the GPU.
+    its `ModuleList`s and `Sequential`s. `resident` of them, evenly spread, stay on the GPU. With a
+    `budget` of device memory in its place, as many stay as fit, compressed if need be.
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"module is a {type(module).__name__}; pass a torch.nn.Module")
@@ -239,22 +180,7 @@ def offload(
     _check_count("resident", resident)
     if not isinstance(compress, bool) and compress != "auto":
         raise ValueError(f"compress is {compress!r}; pass True, False or 'auto'")
-    if not (found := [*find_layers(module, layers).items()]):
-        raise ValueError(
-            f"this {type(module).__name__} has no layers with weights of their own; pass them as "
-            "layers, which by default are the members of its ModuleLists and Sequentials"
-        )
-    resident = min(resident, len(found))
-    staying = {i * len(found) // resident for i in range(resident)}
-    leaving = dict(each for i, each in enumerate(found) if i not in staying)
-    home, gpu = _home_and_gpu(module)
-    call_before_streams_are_used(_note_streams)
-    offloaded = Offload(module, home)
-    try:
-        _arrange(module, leaving, Slots(gpu, ahead), compress)
-        _forwards_in(module)[module].home = home
-    except BaseException as error:
-        traceback.clear_frames(error.__traceback__)  # They may hold device memory, and views.
-        offloaded.close()
-        raise
-    return offloaded
+    if budget is not None and resident:
+        raise ValueError("budget chooses which layers are resident; pass one of the two")
+    chosen = None if layers is None else [*layers]
+    return _offload(module, Options(_bytes_in(budget), chosen, ahead, resident, compress), False)

@@ -1,6 +1,5 @@
 """`add_rows` in place of PyTorch's CUDA `scatter_add` and `index_add`, where it gains."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 from streamcopy._interop import torch_internals
+from streamcopy._interop.torch_switch import Switch
 from streamcopy._types import CudaError
 from streamcopy.torch import _aten_rows
 
@@ -17,10 +17,7 @@ _KEY = torch.DispatchKey.CUDA
 _ABOVE = torch.DispatchKey.BackendSelect
 _LEAST_ELEMENTS = 1 << 24  # Below this, aten has finished before a kernel in Python has begun.
 
-_lock = threading.RLock()
 _library: Any = None
-_switched_on = False
-_blocks = 0
 
 
 def _kernel(name: str) -> Callable[..., Any]:
@@ -57,9 +54,9 @@ def _kernel(name: str) -> Callable[..., Any]:
     return torch_internals.unseen_by_dynamo(kernel)
 
 
-def _update() -> None:
+def _turn(on: bool) -> None:
     global _library
-    wanted = (_switched_on or _blocks > 0) and torch.version.cuda and not torch.version.hip
+    wanted = on and torch.version.cuda and not torch.version.hip
     if wanted and _library is None:
         names = [op + form for op in ("scatter_add", "index_add") for form in ("", "_", ".out")]
         kernels = {name: _kernel(name) for name in names}
@@ -71,17 +68,7 @@ def _update() -> None:
         _library = None
 
 
-def _change(switched_on: bool | None = None, blocks: int = 0) -> None:
-    global _switched_on, _blocks
-    with _lock:
-        before = _switched_on, _blocks
-        _switched_on = _switched_on if switched_on is None else switched_on
-        _blocks += blocks
-        try:
-            _update()
-        except BaseException:
-            _switched_on, _blocks = before
-            raise
+_switch = Switch(_turn)
 
 
 def enable() -> None:
@@ -89,19 +76,16 @@ def enable() -> None:
 
     PyTorch cannot change an operator while another thread runs it, so call this at start-up.
     """
-    _change(switched_on=True)
+    _switch.change(switched_on=True)
 
 
 def disable() -> None:
     """Give the operators back to aten, once no `enabled` block is open."""
-    _change(switched_on=False)
+    _switch.change(switched_on=False)
 
 
 @contextmanager
 def enabled() -> Iterator[None]:
     """`enable` for a block. Blocks may nest."""
-    _change(blocks=1)
-    try:
+    with _switch.block():
         yield
-    finally:
-        _change(blocks=-1)

@@ -13,8 +13,8 @@ from streamcopy import _core
 from streamcopy._interop.torch import dense_parts
 from streamcopy._interop.torch_storages import plainly
 from streamcopy.torch._devices import gpu_type, is_on_gpu, synchronize
+from streamcopy.torch._forward import free_slots
 from streamcopy.torch._moves import bring_back, hand_over, sleeping_values, without_other_holders
-from streamcopy.torch._offload import free_slots
 from streamcopy.torch._search import count_graphs
 from streamcopy.torch._storages import Storage, inner_tensors, is_dense, parts_of, storages_of
 from streamcopy.torch._values import Values
@@ -121,7 +121,7 @@ class Asleep:
 @plainly
 def _fall_asleep(owners: tuple[Any, ...], compress: bool, ignore_graphs: bool) -> Asleep:
     tensors = [*parts_of(_tensors_of(owners))]
-    awake = [e for e in tensors if not is_away(e) and not getattr(mark_of(e), "on_loss", None)]
+    awake = [e for e in tensors if not is_away(e) and not getattr(mark_of(e), "layer", None)]
     for device in {each.device for each in awake}:
         synchronize(device)  # Any stream may be using them.
     _core.reclaim_pinned()
@@ -129,7 +129,7 @@ def _fall_asleep(owners: tuple[Any, ...], compress: bool, ignore_graphs: bool) -
     lock, taken = threading.RLock(), []
     for storages in _in_parts(without_other_holders(storages_of(awake), "GPU")):
         values = Values(storages, lock)
-        taken.append((storages, values, values.take(storages, compress, False)))
+        taken.append((storages, values, values.take(storages, "host" if compress else None, False)))
     if taken and not ignore_graphs:
         _refuse_graphs()  # Only now, since the search takes as long as a download of gigabytes.
     for storages, values, transfer in taken:
@@ -150,7 +150,7 @@ def sleep(
     """
     gpu_type()
     asleep = _fall_asleep(modules_and_optimizers, compress, ignore_graphs)
-    free_slots(each for each in modules_and_optimizers if isinstance(each, torch.nn.Module))
+    free_slots([e for e in modules_and_optimizers if isinstance(e, torch.nn.Module)], True)
     torch.cuda.empty_cache()
     sc.trim()
     return asleep

@@ -1,109 +1,68 @@
-"""The device memory that offloaded layers take turns in, and the order in which they come."""
+"""The device memory that offloaded layers take turns in."""
 
-import itertools
+import math
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 import streamcopy as sc
 from streamcopy import _core
-from streamcopy._tree import pending
-from streamcopy.torch._devices import current_stream, device_bytes, join, synchronize
+from streamcopy._interop.torch_storages import (
+    after_backward,
+    backward_number,
+    call_plainly,
+    within,
+)
+from streamcopy.torch._devices import current_stream, device_bytes, synchronize
+from streamcopy.torch._order import Order
+from streamcopy.torch._slot import Changes, Slot
 from streamcopy.torch._values import Values
 from streamcopy.torch._weights import Weights
 
-
-class _Order:
-    """Foresees the next layers, by what followed the last two. None is the end of a pass."""
-
-    def __init__(self, layers: list[Weights]) -> None:
-        self._next: dict[object, Weights | None] = dict(itertools.pairwise([None, *layers, None]))
-        self._last_two: tuple[Weights | None, Weights | None] = None, None
-
-    def note(self, running: Weights | None) -> None:
-        if (last := self._last_two[1]) is not running:
-            self._next[self._last_two] = self._next[last] = running
-            self._last_two = last, running
-
-    def coming(self, count: int, in_pass: bool) -> Iterator[tuple[Weights, bool]]:
-        """Each with whether it comes in the pass that is running."""
-        pair = self._last_two
-        while count:
-            pair = pair[1], self._next.get(pair, self._next[pair[1]])
-            if pair[1] is None:
-                in_pass = False
-            else:
-                count -= 1
-                yield pair[1], in_pass
+_used_at = attrgetter("used_at")
 
 
-class _Slot:
-    def __init__(self) -> None:
-        self.bytes: Any = None
-        self.weights: Weights | None = None
-        self.last: sc.Transfer | None = None
-        """The newest upload into it, or check of it."""
-        self.stream = 0
-        """The one that was current then."""
-        self.saw_streams = False
-        """Whether the layer that runs in it has used a stream object."""
-
-    def has(self, weights: Weights) -> bool:
-        return self.weights is weights and weights.filled is self
-
-
-class _Changes:
-    """Pinned memory for what a compressed layer has changed, until the host has looked."""
-
-    def __init__(self, nbytes: int) -> None:
-        self.bytes = sc.pinned_empty(nbytes)
-        self.marks = sc.pinned_empty(-(-nbytes // _core.checked_part_bytes))
-        self.marks[:] = 0
-        self.pending: tuple[Values, sc.Transfer] | None = None
-
-    def save(self) -> None:
-        if not self.pending:
-            return
-        values, check = self.pending
-        check.wait()
-        if 1 in self.marks.tobytes():
-            values.leave_stash()
-            size, stream = _core.checked_part_bytes, current_stream(values.device)
-            starts = (size * self.marks.nonzero()[0]).tolist()
-            parts = [slice(each, min(each + size, values.nbytes)) for each in starts]
-            pairs = [values.pinned[each] for each in parts], [self.bytes[each] for each in parts]
-            sc.copy_batch(*pairs, stream).wait()
-            self.marks[:] = 0
-        values.save_changes = self.pending = None
+def _copy(stream: int, dst: Any, src: Any) -> sc.Transfer:
+    return sc.copy(dst, src, stream)
 
 
 class Slots:
     """A layer keeps the slot that it first ran in. Call the methods `plainly`, with the lock."""
 
-    def __init__(self, device: Any, ahead: int) -> None:
-        self.device, self._ahead, self.lock = device, ahead, threading.RLock()
-        self._layers: list[Weights] = []
-        self._order = _Order([])
-        self._slots: list[_Slot] = []  # The one that ran a layer longest ago comes first.
-        self._own: dict[Weights, _Slot] = {}
-        self._changes: _Changes | None = None
+    def __init__(self, device: Any, keep_trainable: Callable[[], None]) -> None:
+        self.device, self.lock = device, threading.RLock()
+        self.keep_trainable = keep_trainable
+        """Offloads the model again, but for the weights that need a gradient."""
+        self.running: dict[Weights, Slot | None] = {}
+        """A layer that runs in place has no slot."""
+        self._own: dict[Weights, int] = {}
+        self._changes: Changes | None = None
         self._guarded: set[Weights] = set()
         self._with_losses: set[Weights] = set()
-        self.running: dict[Weights, _Slot] = {}
+        self._runs, self._awaits_backward = 0, False
+        self._set_layers([], 0, 0)
 
-    def set_layers(self, layers: list[Weights]) -> None:
-        self._layers, self._order = layers, _Order(layers)
-        self._ahead = min(self._ahead, max(len(layers) - 1, 0))
-        self._slots = [_Slot() for _ in layers[: self._ahead + 1]]
+    def _set_layers(self, layers: list[Weights], count: int, ahead: int) -> None:
+        self._layers, self._ahead = layers, ahead
+        self._forward_order, self._backward_order = Order(layers), Order(layers[::-1])
+        self._slots = [Slot(self.device) for _ in range(count)]
+        self.counts_rows = any(0 <= each.most_rows_in_place < math.inf for each in layers)
 
     def _nbytes(self) -> int:
-        return max((each.values.nbytes for each in self._layers if each.values), default=0)
+        return max((each.slot_nbytes for each in self._layers), default=0)
 
-    def allocate(self) -> None:
+    @property
+    def nbytes(self) -> int:
+        return sum(each.bytes.nbytes for each in self._slots if each.bytes is not None)
+
+    def allocate(self, layers: list[Weights], count: int, ahead: int) -> None:
         """Takes all that a pass needs."""
+        self._set_layers(layers, count, ahead)
         if nbytes := self._nbytes():
             for each in self._slots:
                 each.bytes = device_bytes(nbytes, self.device)
@@ -113,17 +72,19 @@ class Slots:
             if weights.values and weights.values.stash:
                 self._changes_for(weights.values)
 
-    def free(self) -> None:
-        """The next pass allocates the slots again."""
-        if self._changes:
-            self._changes.save()
+    def free(self, with_stashes: bool = False) -> None:
+        """The next pass allocates the slots again, and brings the stashes back to the device."""
+        self._save_changes()
         self.end_guards()
-        for weights in self._layers:
-            if weights not in self.running:
-                weights.forget()
         for slot in self._slots:
             if slot not in self.running.values():
                 slot.bytes = slot.weights = None
+        for weights in self._layers:
+            if weights not in self.running:
+                weights.forget()
+        for weights in self._layers if with_stashes else ():
+            if weights not in self.running and weights.values and weights.values.device_nbytes:
+                weights.values.move_stash("host")
         self._changes = None
         synchronize(self.device)
 
@@ -133,134 +94,205 @@ class Slots:
             each.review()
         self._with_losses = {weights}
 
-    def _changes_for(self, values: Values) -> _Changes:
+    def _changes_for(self, values: Values) -> Changes:
         if not self._changes or len(self._changes.bytes) < values.nbytes:
             largest = max(its.nbytes for each in self._layers if (its := each.values) and its.stash)
-            self._changes = _Changes(largest)
+            self._changes = Changes(largest)
         return self._changes
 
-    def _slot_for(self, weights: Weights, taken: list[_Slot]) -> _Slot | None:
-        free = [each for each in self._slots if each not in taken]
-        if own := self._own.get(weights):
-            return own if own in free else None
-        return next((each for each in free if each.has(weights)), free[0] if free else None)
+    def _save_changes(self) -> None:
+        if self._changes:
+            self._changes.save()
 
-    def _fill(self, slot: _Slot, weights: Weights, values: Values) -> None:
+    def _slot_for(self, weights: Weights, taken: list[Slot | None]) -> Slot | None:
+        """A stash on the device takes the slot that was just used, as no upload is under way."""
+        if (own := self._own.get(weights)) is not None:
+            return None if self._slots[own] in taken else self._slots[own]
+        free = sorted((each for each in self._slots if each not in taken), key=_used_at)
+        unused = free[-1:] if weights.stash_place == "device" else free
+        return next(iter([each for each in free if each.has(weights)] or unused), None)
+
+    def _add_slot(self) -> Slot:
+        self._slots.append(slot := Slot(self.device))
+        return slot
+
+    def _fill(self, slot: Slot, weights: Weights, values: Values) -> None:
         slot.weights = None
         if slot.bytes is None or slot.bytes.nbytes < values.nbytes:
             slot.bytes = device_bytes(self._nbytes(), self.device)
         weights.prepare_for(values, slot.bytes)
-        current = current_stream(self.device)
-        stream = pending.upload_stream((current,), self.device.index or 0)
-        if slot.last and slot.stream != current:  # The upload follows the current stream anyway.
-            slot.last.block(stream)
-        slot.stream = current
-        slot.last = values.upload(weights.slot_bytes, weights.runs, stream)
+        slot.upload(weights, values)
         slot.weights, weights.filled = weights, slot
 
-    def _upload_ahead(self, taken: list[_Slot], in_pass: bool) -> None:
-        for weights, is_in_pass in self._order.coming(self._ahead, in_pass):
-            values, slot = weights.values, self._slot_for(weights, taken)
-            if not (values and slot) or values.was_used or weights in self.running:
+    def _upload_ahead(self, order: Order[Weights], taken: Any, in_pass: bool, rows: float) -> None:
+        left, is_backward = self._ahead, order is self._backward_order
+        for weights in order.coming() if left else ():
+            if weights is None:
+                if is_backward or not self._looks_past_the_pass():
+                    return
+                in_pass = False
                 continue
-            taken.append(slot)
-            if slot.has(weights) or values.save_changes:
+            values = weights.values
+            if not values or values.device_nbytes or weights.runs_in_place(values, rows):
                 continue
-            if values.stash and weights.data:
-                self._fill(slot, weights, values)
-            elif is_in_pass and weights.is_as_we_left_it():
-                self._guarded.add(weights)
-                weights.end_guard()
-                self._fill(slot, weights, values)
-                weights.guard(values)
+            slot = self._slot_for(weights, taken)
+            if slot and not values.was_used and weights not in self.running:
+                taken.append(slot)
+                is_needed = not (slot.has(weights) or values.save_changes)
+                if is_needed and values.stash and weights.data:
+                    self._fill(slot, weights, values)
+                elif is_needed and in_pass and weights.can_be_guarded(is_backward):
+                    self._guarded.add(weights)
+                    weights.end_guard()
+                    self._fill(slot, weights, values)
+                    weights.guard(values)
+            if not (left := left - 1):
+                return
+
+    def _looks_past_the_pass(self) -> bool:
+        """A backward pass begins with the layers that are in the slots now."""
+        return not torch.is_grad_enabled()
 
     def begin_pass(self) -> None:
-        if self._layers and not self.running and not _is_refused(self.device):
-            self._upload_ahead([], True)
+        if not self.running and backward_number() < 0:
+            self._upload_ahead(self._forward_order, [], True, 0)
 
-    def end_guards(self, ends_pass: bool = False) -> None:
-        if ends_pass:
-            self._order.note(None)
+    def end_pass(self, is_whole: bool) -> None:
+        """A pass inside a backward pass computes activations again, and is a part of that."""
+        if backward_number() < 0:
+            if is_whole:
+                self._forward_order.note(None)
+            self.end_guards()
+
+    def end_guards(self) -> None:
         for each in self._guarded - self.running.keys():
             each.end_guard()
         self._guarded.clear()
+        self._awaits_backward = False
 
-    def enter(self, weights: Weights, in_pass: bool) -> None:
-        """Puts the tensors into a slot, and starts the uploads of the next layers."""
+    def _end_backward(self) -> None:
+        self._backward_order.note(None)
+        self.end_guards()
+
+    def _advance(self, weights: Weights, slot: Slot | None, in_pass: bool, rows: float) -> None:
+        """Starts the uploads of the layers that come after that one."""
+        order = self._forward_order
+        if backward_number() >= 0:
+            order, in_pass = self._backward_order, True
+            if not self._awaits_backward:
+                after_backward(partial(within, self.lock, call_plainly, self._end_backward))
+                self._awaits_backward = True
+        order.note(weights)
+        self._upload_ahead(order, [*self.running.values(), slot], in_pass, rows)
+
+    def _up_to_date(self, weights: Weights) -> Values | None:
         if (values := weights.values) and values.save_changes:
             values.save_changes()
         if (values and values.was_used) or not (weights.is_complete and weights.is_as_we_left_it()):
             weights.review()
             if not self._nbytes():
                 self.free()
-        if not (values := weights.values):
-            return
-        if reason := _is_refused(self.device):
-            raise RuntimeError(f"this module is offloaded, {reason}, or close() the Offload first")
-        values.was_used = False
+        if values := weights.values:
+            values.was_used = False
+            if weights.stash_place == "device" and values.stash and not values.device_nbytes:
+                values.move_stash("device")
+        return values
+
+    def _bring(self, weights: Weights, values: Values, in_pass: bool, rows: float) -> Slot:
         taken = [*self.running.values()]
         if not (slot := self._slot_for(weights, taken)):
             self._own.pop(weights, None)
-        if not (slot := slot or self._slot_for(weights, taken)):
-            self._slots.append(slot := _Slot())
-        self._own[weights] = slot
-        self._slots = [each for each in self._slots if each is not slot] + [slot]
+            slot = self._slot_for(weights, taken) or self._add_slot()
+        self._own[weights] = self._slots.index(slot)
+        slot.used_at = self._runs = self._runs + 1
         if not slot.has(weights):
             weights.end_guard()
             self._fill(slot, weights, values)
-        self._order.note(weights)
-        self._upload_ahead([*taken, slot], in_pass)
-        assert slot.last
-        join(slot.last, self.device)
-        if not (values.stash and weights.has_sums):
-            for memory, sums, _ in weights.checked:
-                self._check(slot, memory, sums)
-            weights.has_sums = True
-        slot.saw_streams, self.running[weights] = False, slot
-        weights.enter_slot()
+        self._advance(weights, slot, in_pass, rows)
+        slot.join()
+        return slot
 
-    def _check(self, slot: _Slot, *operands: Any) -> sc.Transfer:
-        slot.stream = current_stream(self.device)
-        slot.last = check = _core.save_changes(slot.stream, *operands)
-        if self.device.type != "cuda":
-            check.wait()
-        return check
+    def enter(self, weights: Weights, in_pass: bool, rows: float) -> None:
+        """Puts the tensors into a slot, unless the layer is to read them in place."""
+        if not (values := self._up_to_date(weights)):
+            return
+        slot = None
+        if weights.runs_in_place(values, rows):
+            weights.end_guard()
+            self._advance(weights, None, in_pass, rows)
+        else:
+            slot = self._bring(weights, values, in_pass, rows)
+            slot.saw_streams = False
+            if not (values.stash and weights.has_sums):
+                self._take_sums(slot, weights)
+        self.running[weights] = slot
+        weights.enter(slot is not None)
+
+    def _take_sums(self, slot: Slot, weights: Weights) -> None:
+        for memory, sums, _ in weights.checked:
+            slot.queue(_core.save_changes, memory, sums)
+        weights.has_sums = True
 
     def note_streams(self) -> None:
-        """Another stream would not wait for the upload, nor would the next upload wait for it."""
-        for slot in self.running.values():
-            if slot.last and not slot.saw_streams:
-                slot.last.wait()
-                slot.saw_streams = True
+        for slot in filter(None, self.running.values()):
+            slot.note_streams()
 
-    def leave(self, weights: Weights) -> None:
+    def leave(self, weights: Weights, will_recur: bool) -> None:
         """Keeps what the layer has changed, and puts its tensors at rest. It may be repeated."""
-        if not ((slot := self.running.get(weights)) and (values := weights.values)):
+        if weights not in self.running or not (values := weights.values):
             return
         torch.clear_autocast_cache()  # It would keep a cast of each weight.
-        is_plain = weights.was_used_plainly()
-        if slot.saw_streams or not is_plain:
+        if not (slot := self.running[weights]):
+            weights.leave_in_place()
+        elif weights.was_used_plainly():
+            self._keep_changes(slot, weights, values, slot.saw_streams)
+            weights.leave_slot()
+            if not values.stash:
+                self._keep_for_backward(slot, weights, values)
+        else:
+            self._leave_with_views(slot, weights, values, will_recur and sys.exception() is None)
+        del self.running[weights]
+
+    def _leave_with_views(self, slot: Slot, weights: Weights, values: Values, recurs: bool) -> None:
+        self._keep_changes(slot, weights, values, True)
+        weights.leave_slot_with_views(values, recurs)
+
+    def _keep_changes(self, slot: Slot, weights: Weights, values: Values, waits: bool) -> None:
+        if waits:
             synchronize(self.device)
-        if self._changes and (values.stash or values.save_changes):
-            self._changes.save()
+        if values.stash or values.save_changes:
+            self._save_changes()
         if values.stash:
             changes, ((memory, sums, _),) = self._changes_for(values), weights.checked
-            check = self._check(slot, memory, sums, changes.bytes, changes.marks)
+            check = slot.queue(_core.save_changes, memory, sums, changes.bytes, changes.marks)
             values.save_changes, changes.pending = changes.save, (values, check)
         else:
             weights.filled = None
             for memory, sums, host in weights.checked:
-                self._check(slot, memory, sums, values.pinned if host is None else host)
-        if is_plain:
-            weights.leave_slot()
+                slot.queue(
+                    _core.save_changes, memory, sums, values.pinned if host is None else host
+                )
+
+    def _keep_for_backward(self, slot: Slot, weights: Weights, values: Values) -> None:
+        """A backward pass uses a layer several times in a row. Its copy is good while guarded."""
+        if self._awaits_backward and not values.was_used and weights.can_be_guarded(True):
+            self._guarded.add(weights)
+            weights.guard(values)
+            weights.filled = slot
         else:
-            weights.leave_slot_with_views(values, sys.exception() is None)
-        del self.running[weights]
+            weights.filled = None
 
-
-def _is_refused(device: Any) -> str | None:
-    if torch.is_grad_enabled():
-        return "which is for inference; call it under torch.no_grad()"
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return "and a CUDA graph cannot record its uploads; capture inside a layer"
-    return None
+    def read(self, weights: Weights, values: Values, number: int, part: slice, dst: Any) -> None:
+        """Copies some bytes of one of the storages, as they are now, on the current stream."""
+        slot = self.running.get(weights)
+        is_current = weights.values is values
+        if is_current and weights not in self.running and weights.slot_nbytes:
+            is_current = self._up_to_date(weights) is values
+            slot = self._bring(weights, values, False, math.inf) if is_current else None
+            if slot and not values.stash:
+                self._keep_for_backward(slot, weights, values)
+        if slot and is_current and number not in weights.in_place:
+            slot.queue(_copy, dst, slot.bytes[values.ranges[number]][part])
+        else:
+            values.decompress()
+            dst.copy_(values.host[number][part])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from streamcopy._interop.torch_internals import base_of
 from streamcopy._interop.torch_storages import (
@@ -18,6 +19,8 @@ from streamcopy._interop.torch_storages import (
     within,
 )
 from streamcopy.torch._search import instances_of
+
+ALIGNMENT = 512  # That of PyTorch's allocator. Libraries choose their kernels by it.
 
 dtype_of, set_data = Tensor.dtype.__get__, Tensor.data.__set__
 
@@ -34,6 +37,14 @@ class View(NamedTuple):
     def of(cls, tensor: Any) -> "View":
         place = Tensor.storage_offset(tensor), Tensor.size(tensor), Tensor.stride(tensor)
         return cls(dtype_of(tensor), *place)
+
+    def cut_out(self) -> tuple[slice, "View"]:
+        """The bytes of the storage that it spans, and its place among those, aligned as it is."""
+        size, steps = self.dtype.itemsize, zip(self.shape, self.strides, strict=True)
+        count = sum((n - 1) * stride for n, stride in steps) + 1 if all(self.shape) else 0
+        offset = self.offset % (ALIGNMENT // size)
+        part = slice((self.offset - offset) * size, (self.offset + count) * size)
+        return part, self._replace(offset=offset)
 
     def over(self, storage: Any) -> Any:
         return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self[1:])
@@ -77,6 +88,13 @@ def parts_of(tensors: Iterable[Any]) -> Iterator[Any]:
     for each in tensors:
         yield each
         yield from parts_of(inner_tensors(each))
+
+
+def nbytes_of(tensors: Iterable[Any]) -> int:
+    """The device memory that the dense ones take."""
+    dense = (each for each in tensors if not is_lazy(each) and is_dense(each))
+    sizes = {storage_id(each): Tensor.untyped_storage(each).nbytes() for each in dense}
+    return sum(each + -each % ALIGNMENT for each in sizes.values())
 
 
 class Storage:

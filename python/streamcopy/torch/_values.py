@@ -11,9 +11,9 @@ import streamcopy as sc
 from streamcopy import _core
 from streamcopy._interop.torch_storages import forbid_access, storage_id, within
 from streamcopy.torch import _devices
-from streamcopy.torch._storages import Storage, as_bytes, data_over, dtype_of, set_data
+from streamcopy.torch._storages import ALIGNMENT, Storage, as_bytes, data_over, dtype_of, set_data
 
-_ALIGNMENT = 512  # That of PyTorch's allocator. Libraries choose their kernels by it.
+CODED_TYPES = torch.bfloat16, torch.float32
 _TILE_BYTES = 4096  # A stash compresses whole tiles, and the rest would take a copy of its own.
 _COMPRESSED = (
     "streamcopy keeps this tensor compressed, and only Python code can bring it back; pass "
@@ -27,7 +27,7 @@ _AHEAD = (
 
 def _coded_type(storage: Storage) -> Any:
     dtype = dtype_of(next(iter(storage.tensors.values())))
-    fits = dtype in (torch.bfloat16, torch.float32) and storage.bytes.nbytes % dtype.itemsize == 0
+    fits = dtype in CODED_TYPES and storage.bytes.nbytes % dtype.itemsize == 0
     return dtype if fits else torch.uint8
 
 
@@ -48,7 +48,7 @@ class Values:
             start = self.nbytes
             for each in alike:
                 self.ranges.append(slice(self.nbytes, self.nbytes + each.bytes.nbytes))
-                self.nbytes += each.bytes.nbytes + -each.bytes.nbytes % _ALIGNMENT
+                self.nbytes += each.bytes.nbytes + -each.bytes.nbytes % ALIGNMENT
             self.nbytes += -self.nbytes % _TILE_BYTES
             self._runs.append((slice(start, self.nbytes), dtype))
         self.stash: _core.StashedArrays | None = None
@@ -64,8 +64,10 @@ class Values:
         """The storages whose address other code may have."""
         self.save_changes: Callable[[], None] | None = None
         """Set while a layer may have changed them since they were compressed."""
-        self.on_loss: Callable[[], Any] | None = None
-        """For offloaded ones: a weak reference to what to call when a tensor has left."""
+        self.layer: Callable[[], Any] | None = None
+        """For offloaded ones: a weak reference to their `Weights`."""
+        self.device_nbytes = 0
+        """Those of a stash on the device."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # For a copy of a tensor's attributes.
@@ -78,6 +80,9 @@ class Values:
     def tensor_nbytes(self) -> int:
         return sum(each.stop - each.start for each in self.ranges)
 
+    def _stream(self) -> int:
+        return _devices.current_stream(self.device)
+
     def storages_in(self, memory: Any) -> list[Any]:
         return [as_bytes(memory.untyped_storage()[each]) for each in self.ranges]
 
@@ -85,18 +90,18 @@ class Values:
         """The few arrays that a stash has for it, which are quick to restore."""
         return [memory[each].view(dtype) for each, dtype in self._runs]
 
-    def take(self, storages: Sequence[Storage], compress: bool, as_runs: bool) -> sc.Transfer:
-        """`as_runs` takes as much device memory again, for the time of the call."""
-        stream, sources = _devices.current_stream(self.device), [each.bytes for each in storages]
-        if compress and any(dtype is not torch.uint8 for _, dtype in self._runs):
+    def take(self, storages: Sequence[Storage], stash_on: str | None, as_runs: bool) -> sc.Transfer:
+        """What does not shrink goes to the host. `as_runs` takes as much device memory again."""
+        stream, sources = self._stream(), [each.bytes for each in storages]
+        if stash_on and any(dtype is not torch.uint8 for _, dtype in self._runs):
             arrays = [each.bytes.view(_coded_type(each)) for each in storages]
             if as_runs:
                 memory = _devices.device_bytes(self.nbytes, self.device)
                 sc.copy_batch(self.storages_in(memory), sources, stream).wait()
                 arrays = self.runs_in(memory)
-            stash, taken = _core.stash_leaves(arrays, stream, True)
-            if stash.host_nbytes < stash.nbytes * 0.98:
-                self.stash, self._as_runs = stash, as_runs
+            stash, taken = _core.stash_leaves(arrays, stream, True, stash_on)
+            if stash.host_nbytes + stash.device_nbytes < stash.nbytes * 0.98:
+                self.stash, self.device_nbytes, self._as_runs = stash, stash.device_nbytes, as_runs
                 self.make_guards(_COMPRESSED)
                 return taken
             taken.wait()
@@ -130,7 +135,7 @@ class Values:
 
     def copy_to(self, memory: dict[int, Any]) -> sc.Transfer:
         """Into a tensor of bytes for each of some storages."""
-        stream = _devices.current_stream(self.device)
+        stream = self._stream()
         if self.stash and not self._as_runs:
             return self.stash.restore_bytes(stream, [*map(memory.get, range(len(self.ranges)))])
         self.decompress()
@@ -141,6 +146,14 @@ class Values:
         if self.stash:
             return self.stash.restore_bytes(stream, runs)
         return sc.copy(memory, self.pinned, stream)
+
+    def move_stash(self, place: str) -> None:
+        """It passes through `nbytes` of device memory."""
+        memory, stream = _devices.device_bytes(self.nbytes, self.device), self._stream()
+        self.upload(memory, runs := self.runs_in(memory), stream)
+        stash, taken = _core.stash_leaves(runs, stream, True, place)
+        taken.wait()
+        self.stash, self.device_nbytes = stash, stash.device_nbytes
 
     def decompress(self) -> None:
         """Brings them into pinned memory, with a layer's last changes."""
@@ -153,11 +166,11 @@ class Values:
             return
         memory = _devices.host_bytes(self.nbytes, self.device)
         if self._as_runs:
-            self.upload(memory, self.runs_in(memory), _devices.current_stream(self.device)).wait()
+            self.upload(memory, self.runs_in(memory), self._stream()).wait()
         else:
             self.copy_to(dict(enumerate(self.storages_in(memory)))).wait()
         self._pin(memory)
-        self.was_used, self.stash = True, None
+        self.was_used, self.stash, self.device_nbytes = True, None, 0
 
     def lend(self, tensor: Any, with_address: bool = False) -> None:
         """Puts one of its tensors over the pinned memory, where any code can use it."""

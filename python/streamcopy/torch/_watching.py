@@ -18,6 +18,7 @@ from streamcopy._interop.torch_storages import (
     CAN_TAKE_DATA,
     NO_TORCH_FUNCTION,
     allow_fused_kernels,
+    backward_number,
     call_plainly,
     plainly,
 )
@@ -113,8 +114,22 @@ def _watched_among(arguments: Iterable[Any]) -> list[Any]:
 def _use(function: Any, /, *arguments: Any, **options: Any) -> Any:
     """Calls the function with ordinary tensors, which lie in pinned memory."""
     tensors = _watched_among([*arguments, *options.values()])
+    if layer := _recomputed_layer(tensors, function):
+        return layer.run_in_slot(partial(function, *arguments, **options))
     call = partial(_call_with, tensors, function, arguments, options)
     return holding(filter(None, map(mark_of, tensors)), call)
+
+
+@plainly
+def _recomputed_layer(tensors: list[Any], function: Any) -> Any:
+    """A checkpoint inside a layer uses its weights again in the backward pass, without it."""
+    if backward_number() < 0 or not torch.is_grad_enabled() or function in _WITH_ADDRESS:
+        return None
+    if len(marks := {*map(mark_of, tensors)}) > 1 or not all(map(is_away, tensors)):
+        return None
+    layer: Any = (values := next(iter(marks), None)) and values.layer and values.layer()
+    is_free = layer and layer.run_in_slot and layer.values is values and not layer.need_gradients()
+    return layer if is_free and layer not in layer.owner.running else None
 
 
 def _call_with(tensors: list[Any], function: Any, arguments: Any, options: Any) -> Any:
@@ -151,8 +166,8 @@ def _watch_again(tensors: list[Any], marks: list[Values | None]) -> None:
             lost.add(values)
     watch_wrappers(tensors)
     for each in lost:
-        if callback := each.on_loss and each.on_loss():
-            callback()
+        if layer := each.layer and each.layer():
+            layer.owner.note_loss(layer)
 
 
 def _detach(tensor: Any) -> Any:

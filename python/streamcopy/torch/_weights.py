@@ -1,7 +1,9 @@
 """One offloaded layer's tensors, and the data that they get at rest and in a slot."""
 
+import math
 import weakref
 from collections import deque
+from collections.abc import Callable
 from itertools import repeat
 from typing import Any
 
@@ -9,7 +11,13 @@ from torch import Tensor, nn
 
 from streamcopy import _core
 from streamcopy._interop.torch import own_class
-from streamcopy._interop.torch_storages import forbid_access, other_holders
+from streamcopy._interop.torch_storages import (
+    forbid_access,
+    is_held_by_python_alone,
+    other_holders,
+    plainly,
+    storage_id,
+)
 from streamcopy.torch._devices import device_bytes, synchronize
 from streamcopy.torch._layers import Place, own_tensors
 from streamcopy.torch._moves import bring_back, hand_over, without_other_holders
@@ -18,6 +26,7 @@ from streamcopy.torch._storages import (
     add_other_tensors,
     data_over,
     dtype_of,
+    nbytes_of,
     parts_of,
     set_all_data,
     storages_of,
@@ -48,12 +57,19 @@ class Weights:
     host. Call its methods `plainly`, with the lock.
     """
 
-    def __init__(self, places: list[Place], compress: bool | str, owner: Any) -> None:
-        self._places, self._compress, self.owner = places, compress, owner
+    def __init__(self, places: list[Place], owner: Any, most_rows_in_place: float) -> None:
+        self._places, self.owner, self.most_rows_in_place = places, owner, most_rows_in_place
+        self.stash_place = "host"
+        self._compress: bool | str = False
+        self._has_run = False
+        self.run_in_slot: Callable[[Callable[[], Any]], Any] | None = None
+        """Makes a call as if it were the layer's forward."""
         self.values: Values | None = None
         self.is_complete = False
         """Whether it has all of the tensors. A lazy one comes later, and so does a new one."""
-        self._tensors: list[Any] = []
+        self.tensors: list[Any] = []
+        self._watched: list[Any] = []
+        """Those, and the tensors that wrap them."""
         self._numbers: list[int] = []
         """That of each one's storage."""
         self.forget()
@@ -68,7 +84,8 @@ class Weights:
         """Ranges of the slot, with their checksums and their places on the host."""
         self._in_slot: list[Any] = []
         self._slot_storages: list[Any] = []
-        self._in_place: set[int] = set()
+        self._slot_numbers: dict[int | None, int] = {}
+        self.in_place: set[int] = set()
         self._slot_memory: Any = None
         self._at_rest: list[Any] = []
         self._guarded: list[Any] = []
@@ -83,36 +100,80 @@ class Weights:
     def is_as_we_left_it(self) -> bool:
         return (
             self.data is not None
-            and all(map(Tensor.is_set_to, self._tensors, self.data))
-            and [*map(dtype_of, self._tensors)] == self._dtypes
+            and all(map(Tensor.is_set_to, self.tensors, self.data))
+            and [*map(dtype_of, self.tensors)] == self._dtypes
         )
+
+    def can_be_guarded(self, is_backward: bool) -> bool:
+        """Autograd reads a tensor that it holds without Python, which a guard would refuse."""
+        is_free = not is_backward or all(map(is_held_by_python_alone, self.tensors))
+        return is_free and self.is_as_we_left_it()
+
+    @plainly
+    def need_gradients(self) -> bool:
+        own = self._watched if self.is_complete and self.is_as_we_left_it() else self._own()
+        return any(each.requires_grad for each in own)
+
+    def number_of(self, tensor: Any) -> int | None:
+        """That of the storage that it lies in, in the slot or at rest."""
+        at_rest = self.values.number_of(tensor) if self.values else None
+        return self._slot_numbers.get(storage_id(tensor), at_rest)
+
+    @property
+    def slot_nbytes(self) -> int:
+        values = self.values
+        return (
+            values.nbytes if values and (values.stash or self.most_rows_in_place < math.inf) else 0
+        )
+
+    def gpu_nbytes(self) -> int:
+        staying = nbytes_of(each for each in self._own() if not is_away(each))
+        return staying + (self.values.device_nbytes if self.values else 0)
+
+    def runs_in_place(self, values: Values, rows: float) -> bool:
+        """If any run does, so does the first: an address that the layer keeps then lasts."""
+        return not values.stash and self.most_rows_in_place >= (rows if self._has_run else 0)
+
+    def keep_on(self, place: str, compress: bool | str) -> None:
+        """On the device it is always compressed."""
+        self.stash_place, self._compress = place, compress
+        if (values := self.values) and values.device_nbytes and self._compresses(values):
+            values.move_stash(place)
+        elif values:
+            values.decompress()
+        self.review(True)
+
+    def _compresses(self, values: Values) -> bool:
+        if self.stash_place == "device" or self._compress != "auto":
+            return self.stash_place == "device" or bool(self._compress)
+        return values.nbytes >= _LEAST_COMPRESSED_BYTES and self.most_rows_in_place < 0
 
     def review(self, searches: bool = False) -> None:
         """Finds out which tensors it has now, and takes new ones off the GPU."""
         self.forget()
         own = self._own()
         if self.values and not self.values.stash:
-            for each in *self._tensors, *own:
+            for each in *self.tensors, *own:
                 self.values.lend(each)
         ready = [each for each in own if not nn.parameter.is_lazy(each)]
         self.is_complete = self._take_from_the_gpu(ready, searches) and len(ready) == len(own)
-        for each in self._tensors:
+        for each in self.tensors:
             if not is_away(each):
                 unwatch(each)
-        self._tensors, self._numbers = [], []
+        self.tensors, self._numbers = [], []
         for each in ready:
             if (values := self.values) and (number := values.number_of(each)) is not None:
                 watch(each, values)
-                self._tensors.append(each)
+                self.tensors.append(each)
                 self._numbers.append(number)
-        if self.values and self._tensors:
+        if self.values and self.tensors:
             self._at_rest = self._data_over(self.values.at_rest)
         else:
             self.values = None
-        self._watched = self._tensors + watch_wrappers(own)
+        self._watched = self.tensors + watch_wrappers(own)
         kinds = [own_class(type(each)) for each in self._watched]
         self._classes = [*map(class_at_rest, kinds)], [*map(class_in_slot, kinds)]
-        self._dtypes, self.data = [*map(dtype_of, self._tensors)], self._at_rest
+        self._dtypes, self.data = [*map(dtype_of, self.tensors)], self._at_rest
 
     def _take_from_the_gpu(self, own: list[Any], searches: bool) -> bool:
         """Returns whether none is left there. The others move too, unless they are in place."""
@@ -139,23 +200,19 @@ class Weights:
 
     def _take(self, storages: list[Storage], own: set[int]) -> None:
         values = Values(storages, self.owner.lock)
-        is_large = values.nbytes >= _LEAST_COMPRESSED_BYTES
-        compress = is_large if self._compress == "auto" else bool(self._compress)
         has_views = any(each.tensors.keys() - own for each in storages)
-        values.take(storages, compress and not has_views, True).wait()
-        values.on_loss = weakref.WeakMethod(self._note_loss)
+        compress = self._compresses(values) and not has_views
+        values.take(storages, self.stash_place if compress else None, True).wait()
+        values.layer = weakref.ref(self)
         parts = -(-values.nbytes // _core.checked_part_bytes) + len(storages)
         self._sums, self.has_sums = device_bytes(8 * parts, values.device), False
         self.values = values
         hand_over(storages, values)
 
-    def _note_loss(self) -> None:
-        self.owner.note_loss(self)
-
     def _data_over(self, storages: list[Any], in_place: Any = ()) -> list[Any]:
         return [
             self._at_rest[i] if number in in_place else data_over(storages[number], tensor)
-            for i, (tensor, number) in enumerate(zip(self._tensors, self._numbers, strict=True))
+            for i, (tensor, number) in enumerate(zip(self.tensors, self._numbers, strict=True))
         ]
 
     def prepare_for(self, values: Values, memory: Any) -> None:
@@ -166,11 +223,12 @@ class Weights:
             for each in self._numbers:
                 holders[each] -= 2  # The tensor, and its data at rest.
             in_place.update(i for i, each in enumerate(holders) if each)
-        if memory is self._slot_memory and in_place == self._in_place:
+        if memory is self._slot_memory and in_place == self.in_place:
             return
-        self._slot_memory, self._guarded, self._in_place = None, [], in_place
+        self._slot_memory, self._guarded, self.in_place = None, [], in_place
         self.slot_bytes = memory[: values.nbytes]
         self.runs, self._slot_storages = values.runs_in(memory), values.storages_in(memory)
+        self._slot_numbers = {storage_id(each): i for i, each in enumerate(self._slot_storages)}
         self._in_slot = self._data_over(self._slot_storages, in_place)
         self._holders = [0] * len(values.ranges)
         for each in self._numbers:
@@ -185,14 +243,17 @@ class Weights:
 
     def _point_at(self, data: list[Any], in_slot: bool = False) -> None:
         self.data = data
-        set_all_data(self._tensors, data)
+        set_all_data(self.tensors, data)
+        self._set_classes(in_slot)
+
+    def _set_classes(self, in_slot: bool) -> None:
         deque(map(setattr, self._watched, repeat("__class__"), self._classes[in_slot]), 0)
 
     def guard(self, values: Values) -> None:
         """Nobody can then write the pinned memory unseen."""
         if not self._guarded:
             values.make_guards()
-            self._guarded = self._data_over(values.guards, self._in_place)
+            self._guarded = self._data_over(values.guards, self.in_place)
         self._point_at(self._guarded)
 
     def end_guard(self) -> None:
@@ -203,8 +264,15 @@ class Weights:
             else:
                 self.review()
 
-    def enter_slot(self) -> None:
-        self._point_at(self._in_slot, True)
+    def enter(self, in_slot: bool) -> None:
+        self._has_run = True
+        if in_slot:
+            self._point_at(self._in_slot, True)
+        else:
+            self._set_classes(True)
+
+    def leave_in_place(self) -> None:
+        self._set_classes(False)
 
     def was_used_plainly(self) -> bool:
         """Whether the layer has left its tensors as they were, and kept no view of them."""
@@ -215,12 +283,15 @@ class Weights:
     def leave_slot(self) -> None:
         self._point_at(self._at_rest)
 
-    def leave_slot_with_views(self, values: Values, will_recur: bool) -> None:
-        """Every tensor that lies in the slot moves to the same place in its storage at rest."""
+    def leave_slot_with_views(self, values: Values, will_recur: bool | None) -> None:
+        """Every tensor that lies in the slot moves to the same place in its storage at rest.
+
+        With None, only its own do, and the others raise from now on.
+        """
         self.data, self._in_slot = None, []
-        storages = storages_of(self._tensors, self._slot_storages)
+        storages = storages_of(self.tensors, self._slot_storages)
         shared = {i: each for i, each in enumerate(storages) if each.has_other_holders}
-        if shared:
+        if shared and will_recur is not None:
             values.decompress()
             values.addresses_out.update(shared if will_recur else ())
             add_other_tensors(shared.values())
@@ -229,13 +300,13 @@ class Weights:
             storage.tensors.clear()
             if storage.has_other_holders:
                 forbid_access(storage.bytes, _AFTER_ITS_LAYER)
-        deque(map(setattr, self._watched, repeat("__class__"), self._classes[False]), 0)
+        self._set_classes(False)
         self._slot_memory = self.filled = None
 
     def release(self) -> None:
         """Brings the tensors back to the GPU, for good."""
         self.forget()
-        tensors = self._own() + self._tensors
+        tensors = self._own() + self.tensors
         bring_back(tensors, {each for each in (self.values, *map(mark_of, tensors)) if each})
-        self.values, self._tensors, self._watched, self._places = None, [], [], []
-        self._sums = None
+        self.values, self.tensors, self._watched, self._places = None, [], [], []
+        self._sums = self.run_in_slot = None

@@ -78,6 +78,12 @@ class STREAMCOPY_API relaxed_capture {
 STREAMCOPY_API void checked_memcpy_async(void* dst, const void* src, std::size_t count,
                                          stream_ref stream);
 
+/// Whether staging would beat `cudaMemcpyAsync`: the copy is between pageable memory and the
+/// stream's device, and the stream does not capture. If so, it waits for the stream, as the driver
+/// would.
+[[nodiscard]] STREAMCOPY_API bool wait_if_staging_gains(void* dst, const void* src,
+                                                        std::size_t nbytes, stream_ref stream);
+
 /// A buffer is dropped by recording an event on each stream that took it. That is put off if the
 /// stream captures, or if another thread drops it. This records the events that were left to the
 /// calling thread, and returns whether some still are. Every allocation does it too.

@@ -21,6 +21,13 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     commands.add_parser("info", help="show the driver, devices, features and settings")
     commands.add_parser("demo", help="show the promises at work, on the simulator if need be")
+    run = commands.add_parser(
+        "run",
+        help="run a script with PyTorch's own copies made faster",
+        usage="streamcopy run [-h] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+    )
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module by its name")
+    run.add_argument("program", nargs=argparse.REMAINDER, help="the script, and its arguments")
     bench = commands.add_parser("bench", help="time copies beside RMM, CuPy and PyTorch")
     tune = commands.add_parser("tune", help="find this GPU's thresholds")
     for command in (bench, tune):
@@ -49,8 +56,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command is None:
         parser.print_help()
         return 2
+    command = importlib.import_module(f"{__name__}.{arguments.command}")
+    if arguments.command == "run":  # The script's errors are its own.
+        return int(command.run(arguments))
     try:
-        importlib.import_module(f"{__name__}.{arguments.command}").run(arguments)
+        command.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

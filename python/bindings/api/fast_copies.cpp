@@ -1,0 +1,108 @@
+#include "api/module.hpp"
+#include "runtime/imports.hpp"
+
+#include <pybind11/stl.h>
+
+#include <atomic>
+#include <chrono>
+#include <mutex>
+
+// Stands between PyTorch and `cudaMemcpyAsync`. It runs on any thread, and never takes the GIL.
+namespace bindings {
+namespace {
+
+enum copy_kind : int { host_to_device = 1, device_to_host = 2 };  // NOLINT(performance-enum-size)
+
+void* cuda_memcpy_async = nullptr;
+std::atomic<std::size_t> least_bytes_taken{SIZE_MAX};
+
+/// The time in it is that for which at least one copy was running.
+struct copy_tally {
+  using clock = std::chrono::steady_clock;
+
+  std::mutex mutex;
+  std::size_t count{};
+  std::size_t nbytes{};
+  std::size_t running{};
+  clock::time_point since;
+  clock::duration busy{};
+
+  void begin() {
+    const std::scoped_lock lock{mutex};
+    if (running++ == 0) since = clock::now();
+  }
+
+  void end(std::size_t copied_bytes) {
+    const std::scoped_lock lock{mutex};
+    count += copied_bytes > 0 ? 1 : 0;
+    nbytes += copied_bytes;
+    if (--running == 0) busy += clock::now() - since;
+  }
+};
+
+/// A tuning profile is read by Python code, which the main thread runs when it next can.
+void ask_for_the_profile() {
+  static std::atomic<bool> has_asked{false};
+  if (has_asked.exchange(true) || Py_IsInitialized() == 0) return;
+  const auto start = [](void*) {
+    try {
+      ensure_started();
+    } catch (...) {
+      set_current_error();
+      if (PyErr_ExceptionMatches(PyExc_Exception) == 0) return -1;
+      PyErr_WriteUnraisable(nullptr);
+    }
+    return 0;
+  };
+  has_asked = Py_AddPendingCall(start, nullptr) == 0;
+}
+
+/// After any failure, CUDA's own call does the whole copy, and reports what there is to report.
+bool copy_if_faster(void* dst, const void* src, std::size_t nbytes, sc::stream_ref stream) {
+  copy_tally* tally = nullptr;
+  std::size_t copied_bytes = 0;
+  try {
+    if (!sc::detail::wait_if_staging_gains(dst, src, nbytes, stream)) return false;
+    ask_for_the_profile();
+    (tally = &immortal<copy_tally>())->begin();
+    sc::copy(dst, src, nbytes, stream).wait();
+    copied_bytes = nbytes;
+  } catch (const std::exception&) {
+    copied_bytes = 0;
+  }
+  if (tally != nullptr) tally->end(copied_bytes);
+  return copied_bytes > 0;
+}
+
+int memcpy_for_pytorch(void* dst, const void* src, std::size_t nbytes, int kind,
+                       std::uintptr_t stream) {
+  if (nbytes >= least_bytes_taken && (kind == host_to_device || kind == device_to_host) &&
+      copy_if_faster(dst, src, nbytes, sc::stream_ref::from_integer(stream))) {
+    return 0;
+  }
+  const auto theirs =
+      reinterpret_cast<decltype(&memcpy_for_pytorch)>(std::atomic_ref{cuda_memcpy_async}.load());
+  return theirs(dst, src, nbytes, kind, stream);
+}
+
+}  // namespace
+
+void bind_fast_copies(py::module_& module) {
+  module.def("redirect_copies", [](std::string_view library) -> std::optional<bool> {
+    const redirection outcome =
+        redirect_import(library, "cudaMemcpyAsync", reinterpret_cast<void*>(&memcpy_for_pytorch),
+                        cuda_memcpy_async);
+    if (outcome == redirection::library_not_loaded) return {};
+    return outcome == redirection::done;
+  });
+  module.def("take_copies", [](std::optional<std::size_t> least_bytes) {
+    least_bytes_taken = std::max<std::size_t>(least_bytes.value_or(SIZE_MAX), 1);
+  });
+  module.def("copies_taken", [] {
+    auto& tally = immortal<copy_tally>();
+    const std::scoped_lock lock{tally.mutex};
+    return std::tuple{tally.count, tally.nbytes, std::chrono::duration<double>{tally.busy}.count()};
+  });
+}
+
+}  // namespace bindings
