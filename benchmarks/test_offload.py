@@ -13,13 +13,9 @@ import streamcopy as sc
 from contenders import over_the_link, peer
 from streamcopy._tools.bench.method import LIMIT, OURS, Trial
 from targets import BEST_PEER, Benchmark, Target
-from transformer import by_hand, inputs, transformer
+from transformer import bits, by_hand, generating, inputs, transformer
 
 LAYERS = 40
-
-
-def bits(tensor):
-    return tensor.detach().view(peer("PyTorch").torch.int16).cpu().numpy()
 
 
 def by_diffusers(model):
@@ -61,18 +57,11 @@ def vit_large(transformers, torch):
     return model, lambda each: each(images).last_hidden_state
 
 
-def generating(**inputs):
-    options = {"min_new_tokens": 8, "max_new_tokens": 8, "do_sample": False}
-    options |= {"output_logits": True, "return_dict_in_generate": True}
-    mixin = pytest.importorskip("transformers").GenerationMixin  # Whisper's own needs a tokenizer.
-    return lambda each: mixin.generate(each, **inputs, **options).logits[-1].bfloat16()
-
-
 def t5_large(transformers, torch):
     sizes = {"d_model": 1024, "d_ff": 4096, "num_layers": 24, "num_heads": 16}
     config = transformers.T5Config(**sizes, decoder_start_token_id=0)
     words = torch.randint(1000, (4, 128))
-    return transformers.T5ForConditionalGeneration(config), generating(input_ids=words)
+    return transformers.T5ForConditionalGeneration(config), generating(8, input_ids=words)
 
 
 def whisper_large(transformers, torch):
@@ -81,7 +70,7 @@ def whisper_large(transformers, torch):
     model = transformers.WhisperForConditionalGeneration(
         transformers.WhisperConfig(**sizes, d_model=1280)
     )
-    return model, generating(input_features=torch.rand(1, 80, 3000, dtype=torch.bfloat16))
+    return model, generating(8, input_features=torch.rand(1, 80, 3000, dtype=torch.bfloat16))
 
 
 SHORT_LAYERS = {

@@ -22,9 +22,11 @@ def load_weights(path):
 
     def fill(tensors):
         for each in tensors:
-            start = torch.randint(len(values), ()).item()
-            places = torch.arange(start, start + each.numel(), device="cuda") % len(values)
-            each.detach().copy_(values[places].view_as(each))
+            left, start = each.detach().view(-1), torch.randint(len(values), ()).item()
+            while len(left):
+                count = min(len(left), len(values) - start)
+                left[:count] = values[start : start + count]
+                left, start = left[count:], 0
 
     return fill
 
@@ -100,3 +102,45 @@ def by_hand(model):
 
     upload(0)
     return forward
+
+
+def swapped_by_hand(layers):
+    """The same for the frozen weights in training. Autograd's views lie in the slots."""
+    torch, side = peer("PyTorch").torch, peer("PyTorch").torch.cuda.Stream()
+    frozen = [[each for each in layer.parameters() if not each.requires_grad] for layer in layers]
+    host = [torch.nn.utils.parameters_to_vector(each).cpu().pin_memory() for each in frozen]
+    slots = [torch.empty_like(host[0], device="cuda") for _ in range(2)]
+    arrived, in_slot = [torch.cuda.Event() for _ in slots], [None, None]
+
+    def upload(i):
+        if 0 <= i < len(layers) and in_slot[i % 2] != i:
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                slots[i % 2].copy_(host[i], non_blocking=True)
+                arrived[i % 2].record()
+            in_slot[i % 2] = i
+
+    def begin(i, step, *_):
+        upload(i)
+        upload(i + step)
+        arrived[i % 2].wait()
+
+    def after_forward(i, _, __, result):
+        result.register_hook(functools.partial(begin, i, -1))
+
+    for i, each in enumerate(layers):
+        torch.nn.utils.vector_to_parameters(slots[i % 2], frozen[i])
+        each.register_forward_pre_hook(functools.partial(begin, i, 1))
+        each.register_forward_hook(functools.partial(after_forward, i))
+
+
+def bits(tensor):
+    return tensor.detach().view(peer("PyTorch").torch.int16).cpu().numpy()
+
+
+def generating(count, **inputs):
+    """A function that has a model generate that many tokens, and returns its last logits."""
+    options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    mixin = pytest.importorskip("transformers").GenerationMixin  # Whisper's own needs a tokenizer.
+    return lambda each: mixin.generate(each, **inputs, **options).logits[-1].bfloat16()

@@ -110,8 +110,9 @@ TEST(inline_vectors, keep_their_elements_when_they_grow_move_and_shrink) {
   EXPECT_EQ(counted.use_count(), 1);
 }
 
-TEST(sizes, are_binary_and_exact) {
+TEST(sizes, are_binary) {
   EXPECT_EQ(sc::detail::parse_size("1.5 MiB", "x"), 1572864U);
+  EXPECT_EQ(sc::detail::parse_size("0.1MiB", "x"), 104857U);
   for (const char* bad : {"", "1.5", "-1", "1e3", "12kB", "1.024KiB", "99999999999TiB"}) {
     EXPECT_THROW(static_cast<void>(sc::detail::parse_size(bad, "x")), std::invalid_argument) << bad;
   }

@@ -35,6 +35,27 @@ TEST_F(stashes, shrink_floats_and_come_back_on_another_stream) {
                std::invalid_argument);
 }
 
+TEST_F(stashes, are_restored_by_a_graph_from_either_place_even_once_closed) {
+  std::vector<float> values(20'000);
+  std::iota(values.begin(), values.end(), 1.0F);
+  const std::size_t nbytes = values.size() * sizeof(float);
+  const std::array srcs{typed({values.data(), nbytes}, sc::cast_type::float32)};
+  for (const auto place : {sc::stash_place::host, sc::stash_place::device}) {
+    const sc::stash kept{srcs, stream, {.compress = true, .on = place}};
+    EXPECT_EQ(kept.device_nbytes() > 0, place == sc::stash_place::device);
+    EXPECT_LT(kept.host_nbytes() + kept.device_nbytes(), nbytes * 7 / 8);
+    std::vector<float> found(values.size());
+    sc::buffer restored = sc::to_device({found.data(), nbytes}, stream).result;
+    sc::testing::graph recorded{stream};
+    EXPECT_TRUE(kept.restore(std::array<sc::destination, 1>{restored}, stream).captured());
+    recorded.finish();
+    kept.close();
+    recorded.launch(stream);
+    sc::copy({found.data(), nbytes}, restored, stream);
+    EXPECT_EQ(found, values);
+  }
+}
+
 TEST_F(stashes, hold_their_owner_and_refuse_other_sizes) {
   auto source = device_array(64, stream);
   const std::weak_ptr watch{source};

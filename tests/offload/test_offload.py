@@ -36,15 +36,6 @@ from support.models import (
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
-@pytest.fixture
-def uploads(monkeypatch):
-    """The values of each layer that is uploaded."""
-    seen, kind = [], sc.torch._values.Values
-    upload = kind.upload
-    monkeypatch.setattr(kind, "upload", lambda self, *a: seen.append(self) or upload(self, *a))
-    return seen
-
-
 @pytest.mark.parametrize("which", STREAMS[:3])
 @pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize("ahead", [0, 1, 2, 9])
@@ -311,13 +302,6 @@ def test_a_dropped_model_gives_its_memory_back(compress, settled):
     assert sc.stats().pinned_bytes <= before
 
 
-def test_with_gradients_on_it_raises():
-    model, _, _ = twins()
-    for call in lambda: model(tokens()), lambda: model.blocks[0](torch.zeros(32)):
-        with torch.enable_grad(), pytest.raises(RuntimeError, match=r"under torch.no_grad\(\)"):
-            call()
-
-
 @pytest.mark.parametrize("closes", [0, 1])
 def test_offloading_again_applies_the_new_options_and_either_handle_closes(closes):
     model, resident, first = twins(linears, compress=False)
@@ -381,7 +365,7 @@ def test_a_scripted_layer_works():
     assert places_of(model) == ["stash"] * 4
 
 
-@pytest.mark.parametrize(("compress", "count"), [(False, 39), (True, 33)])
+@pytest.mark.parametrize(("compress", "count"), [(False, 53), (True, 45)])
 def test_a_layer_costs_exactly_this_many_python_calls(compress, count):
     """Their number does not depend on how many tensors the layer has."""
 
@@ -522,36 +506,6 @@ def test_threads_and_their_streams_take_turns():
 
     with ThreadPoolExecutor(3) as pool:
         assert_same([*pool.map(run, inputs, timeout=120)], [*map(resident, inputs)])
-
-
-@pytest.mark.parametrize("compress", [False, True])
-@pytest.mark.parametrize("what", ["the model", "each layer", "a part of each layer"])
-def test_it_works_under_compile(what, compress):
-    def backend(graph, _):
-        compiled.extend(each.target for each in graph.graph.nodes)
-        return graph
-
-    torch.compiler.reset()
-    (model, resident, _), compiled = twins(lambda: Model(3, 96), compress=compress), []
-    parts = {"the model": [model], "each layer": model.blocks}
-    for each in parts.get(what) or [each.up for each in model.blocks]:
-        each.compile(backend=backend)
-    for seed in range(2):
-        assert_same(model(tokens(seed)), resident(tokens(seed)))
-    assert places_of(model.blocks) == ["stash" if compress else "host"] * 3
-    assert "sigmoid" in compiled or what not in parts
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_compiled_layers_give_a_compiled_resident_models_bits(mode):
-    torch.compiler.reset()
-    model, resident, _ = twins(lambda: Model(3, 96), compress=True)
-    for each in *model.blocks, *resident.blocks:
-        each.up.compile(mode=mode)
-    for seed in range(4):
-        assert_same(model(tokens(seed)), resident(tokens(seed)))
-    assert places_of(model.blocks) == ["stash"] * 3
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

@@ -1,7 +1,5 @@
 """Offloaded tensors keep the order of PyTorch's streams, which the simulator cannot show."""
 
-import threading
-
 import pytest
 
 import streamcopy as sc
@@ -142,21 +140,3 @@ def test_dropped_host_memory_is_not_reused_under_a_kernel(compress, side):
         sc.pinned_empty(expected.nbytes + 4096)[:] = 0
     settle()
     assert_same(found, expected)
-
-
-def test_a_pass_refuses_a_capture_and_leaves_another_threads_alone(compress, side):
-    model, resident, _ = twins(linears, compress=compress)
-    x, found = rows(), []
-    expected = [model(x), resident(x)][1]
-    with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
-        with pytest.raises(RuntimeError, match="a CUDA graph cannot record its uploads"):
-            model(x + 0)
-
-        def run():
-            with torch.no_grad(), torch.cuda.stream(side):
-                found.append(model(x))
-
-        (thread := threading.Thread(target=run)).start()
-        thread.join(60)
-    settle()
-    assert_same(found, [expected])

@@ -66,7 +66,7 @@ def place_of(tensor):
     """Where its values are. Asking does not move them."""
     if not (values := vars(tensor).get(MARK)):
         return "GPU"
-    return "stash" if values.stash else "host"
+    return "device" if values.device_nbytes else "stash" if values.stash else "host"
 
 
 def places_of(modules):

@@ -81,7 +81,7 @@ class Forward:
         if torch.compiler.is_dynamo_compiling():
             if self.slots is None or getattr(self.around_compiled, "is_running", False):
                 return self._forward(*arguments, **options)
-            graph_break(_NOT_TRACEABLE)
+            graph_break(msg=_NOT_TRACEABLE)
         slots, weights, call = (
             self.slots,
             self.weights,
@@ -184,7 +184,7 @@ def _note_submodule(_: Any, __: str, added: Any) -> None:
     """After `layers[i] = torch.compile(layers[i])`, the weights move outside the compiled code."""
     inner = (layer := compiled_module_in(added)) is not None and forward_of(layer)
     if inner and inner.slots and inner.weights and not forward_of(added):
-        compile_again(added)
+        compile_again(added, inner._forward)
         outer = Forward(added, inner.slots, inner.weights)
         outer._forward = partial(_call_compiled, inner, outer._forward)
 

@@ -150,7 +150,7 @@ class Values:
     def move_stash(self, place: str) -> None:
         """It passes through `nbytes` of device memory."""
         memory, stream = _devices.device_bytes(self.nbytes, self.device), self._stream()
-        self.upload(memory, runs := self.runs_in(memory), stream)
+        self.upload(memory, runs := self.runs_in(memory), stream).wait()
         stash, taken = _core.stash_leaves(runs, stream, True, place)
         taken.wait()
         self.stash, self.device_nbytes = stash, stash.device_nbytes
