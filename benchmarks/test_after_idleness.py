@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import streamcopy as sc
-from contenders import peer
+from contenders import peer, without_the_batch_call
 from streamcopy._system import format_size
-from streamcopy._tools.bench.headline import KIB, MIB, pinned_copy, to_device_trials
+from streamcopy._tools.bench.headline import KIB, MIB, bare_copy, pinned_copy, to_device_trials
 from streamcopy._tools.bench.method import LIMIT, OURS, random_bytes
 from streamcopy._tools.bench.peers import Ours
 from targets import Benchmark, Target
@@ -54,6 +54,7 @@ def test_large_uploads(function, nbytes, calls, target, race):
     [("our array", "RMM", 1), ("a tensor", "PyTorch", 1), ("an array that CuPy took", "RMM", 0.8)],
 )
 def test_small_pinned_uploads(into, other, factor, race):
+    """The limit is `memcpy_async`, which makes the driver's call and holds nothing."""
     data, theirs = pinned_copy(random_bytes(4 * KIB)), peer(other)
     ours = theirs if into == "a tensor" else ours_on(peer("CuPy"))
     mine, its = (each.array(np.zeros_like(data)) for each in (ours, theirs))
@@ -63,5 +64,7 @@ def test_small_pinned_uploads(into, other, factor, race):
         OURS: ours.trial(partial(sc.copy, mine, data, ours.stream), data, mine),
         other: theirs.trial(theirs.upload(its, data), data, its),
     }
+    trials["use_batch off"] = replace(trials[OURS], scope=without_the_batch_call)
+    trials[LIMIT] = bare_copy(ours_on(ours), sc.to_device(~data), data, data)
     name = f"copy, 4 KiB pinned into {into}"
     race(after_idleness(name, data.nbytes, trials, Target(other, factor), 200))

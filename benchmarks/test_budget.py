@@ -10,7 +10,7 @@ import pytest
 import streamcopy as sc
 from contenders import peer
 from streamcopy._tools.bench.method import LIMIT, OURS, Trial
-from targets import BEST_PEER, Benchmark, Target
+from targets import Benchmark, Target
 from transformer import bits, generating, swapped_by_hand
 
 SPLIT, BY_HAND, ACCELERATE = "an uncompressed split", "by hand", "accelerate"
@@ -53,12 +53,15 @@ def by_accelerate(model, budget):
     accelerate = pytest.importorskip("accelerate", reason="needs accelerate")
     limits, whole = {0: budget, "cpu": 1 << 40}, ["LlamaDecoderLayer"]
     places = accelerate.infer_auto_device_map(model, limits, whole)
+    with sc.torch.fast_copies():
+        for name, place in places.items():
+            model.get_submodule(name).to(place)
     return accelerate.dispatch_model(model, places)
 
 
 @pytest.mark.parametrize(
     ("percent", "targets"),
-    [(85, [Target(LIMIT, 1 / 1.3), Target(BEST_PEER, 2.5)]), (50, [Target(SPLIT, 1.8)])],
+    [(85, [Target(LIMIT, 1 / 1.3), Target(SPLIT, 2.5)]), (50, [Target(SPLIT, 1.8)])],
 )
 def test_generating(percent, targets, trained, race, note):
     """The split is streamcopy's own with `compress=False`, which runs at the link's speed."""
@@ -69,10 +72,12 @@ def test_generating(percent, targets, trained, race, note):
         ways[name], start = copy.deepcopy(resident), time.perf_counter()
         offloaded = sc.torch.offload(ways[name], budget=budget, compress=compress)
         note(f"{name} in {percent}%, after {time.perf_counter() - start:.1f} s: {offloaded}")
-    with sc.torch.fast_copies():
-        ways |= {ACCELERATE: by_accelerate(copy.deepcopy(resident), budget), LIMIT: resident}
+    ways |= {ACCELERATE: by_accelerate(copy.deepcopy(resident), budget), LIMIT: resident}
     trials = trials_of(generating(4, input_ids=words(16)), ways)
     name = f"a 16 GB Llama generates 4 tokens in {percent}% of its memory"
+    start = time.perf_counter()
+    trials.pop(ACCELERATE).check(ACCELERATE)  # It takes too long for more than one round.
+    note(f"accelerate's device_map in {percent}% takes {time.perf_counter() - start:.2f} s.")
     race(Benchmark(name, nbytes, trials.copy, targets[0], round_seconds=0.001), *targets[1:])
 
 

@@ -383,7 +383,7 @@ def test_a_layer_costs_exactly_this_many_python_calls(compress, count):
         few, many = [nn.Sequential(*(make() for _ in range(n))) for n in (4, 6)]
         for each in few, many:
             sc.torch.offload(each, layers=each, compress=compress)
-        assert calls(many) - calls(few) == 2 * (count + (DEVICE == "cuda"))
+        assert calls(many) - calls(few) == 2 * count
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,11 @@ void plan_view_kernel(plan& out, located_view job, const call_facts& facts) {
   } else if (const auto tiled = as_tiles(view)) {
     launch(*tiled, facts.blocks_for(tiled->points * kernels::block_size, kind, a_warp));
   } else {
-    launch(view, facts.blocks_for(view.points, kind, a_warp));
+    for (unsigned i = 0; i + 1 < view.axis_count && view.points <= UINT32_MAX; ++i) {
+      view.reciprocals[i] = (UINT64_MAX / view.axes[i].extent) + 1;
+      if (view.reciprocals[i] == 0) view.reciprocals[0] = 0;  // An extent of one has none.
+    }
+    launch(view, facts.blocks_for(view.points, kind, a_warp * view.units_a_thread));
   }
 }
 

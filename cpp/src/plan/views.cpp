@@ -130,7 +130,7 @@ device_route choose_staged_route(located_view& job, side staged, const call_fact
   const std::size_t nbytes = what.nbytes();
   // The GPU rearranges short runs far faster than the host, which then only copies a range.
   const bool on_gpu =
-      !what.contiguous() && nbytes >= mib && what.run_bytes <= 16 &&
+      !what.contiguous() && nbytes >= 128 * kib && what.run_bytes <= 16 &&
       what.bounds(staged).nbytes == nbytes && facts.kernel != kernel_use::never &&
       facts.has_scratch && !facts.stream.capturing &&
       facts.kernels.why_not(load_when::idle) == nullptr &&

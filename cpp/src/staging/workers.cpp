@@ -38,8 +38,11 @@ namespace {
 
 // Longer than the gap between a large call's chunks, and about what waking takes.
 constexpr clock::duration long_spin = 100us;
-// Longer than the gap between a loop's calls.
-constexpr clock::duration short_spin = 30us;
+
+/// Longer than the gap between a loop's calls. That of large ones may take in an allocation.
+constexpr clock::duration gap_in_a_loop(std::size_t nbytes) {
+  return std::clamp<clock::duration>(nbytes / mib * 10us, 30us, 2 * long_spin);
+}
 
 template <class Done>
 bool spin_for(clock::duration limit, Done done) {
@@ -149,9 +152,10 @@ class crew {
     ++calls_;
     const auto now = clock::now();
     const clock::duration gap = now - last_call_end_.load();
-    in_a_loop_ = gap < short_spin;
+    const bool in_a_loop = gap < gap_in_a_loop(nbytes);
+    spin_after_call_ = in_a_loop ? gap_in_a_loop(nbytes) : 0us;
     const std::size_t useful =
-        std::min((nbytes - 1) / (in_a_loop_ ? 32 * kib : 256 * kib), available);
+        std::min((nbytes - 1) / (in_a_loop ? 32 * kib : 256 * kib), available);
     // Waking a worker costs some 30 us of CPU time. A further MiB repays that, and so does any call
     // while the program does little else: one thread takes 125 us a MiB.
     const bool dominates = gap < nbytes * 250us / mib;
@@ -217,7 +221,7 @@ class crew {
       const auto has_work = [&] { return rank < wanted_ && board.changes() != seen; };
       while (rank < wanted_ && board.work()) continue;
       spin_for(long_spin, [&] { return has_work() || calls_ == 0; });
-      if (!spin_for(in_a_loop_ ? short_spin : 0us, has_work)) members_[rank].sleep(has_work);
+      if (!spin_for(spin_after_call_, has_work)) members_[rank].sleep(has_work);
     }
   }
 
@@ -230,7 +234,7 @@ class crew {
   std::atomic<std::size_t> calls_{0};
   std::atomic<std::size_t> to_wake_{0};
   std::atomic<std::size_t> callers_set_{0};
-  std::atomic<bool> in_a_loop_{};
+  std::atomic<clock::duration> spin_after_call_{};
   std::atomic<clock::time_point> last_call_end_{};
   std::atomic<clock::time_point> paid_until_{};
 };

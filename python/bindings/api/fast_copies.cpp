@@ -3,8 +3,11 @@
 
 #include <pybind11/stl.h>
 
+#include <sys/mman.h>
+
 #include <atomic>
 #include <chrono>
+#include <memory>
 #include <mutex>
 
 // Stands between PyTorch and `cudaMemcpyAsync`. It runs on any thread, and never takes the GIL.
@@ -57,14 +60,23 @@ void ask_for_the_profile() {
   has_asked = Py_AddPendingCall(start, nullptr) == 0;
 }
 
+/// A new tensor has no pages yet, and small ones take longer to fault in than the copy takes.
+void ask_for_huge_pages(void* data, std::size_t nbytes) noexcept {
+  constexpr std::size_t huge_page_bytes = 2 << 20;
+  if (std::align(huge_page_bytes, huge_page_bytes, data, nbytes) == nullptr) return;
+  madvise(data, nbytes - (nbytes % huge_page_bytes), MADV_HUGEPAGE);
+}
+
 /// After any failure, CUDA's own call does the whole copy, and reports what there is to report.
-bool copy_if_faster(void* dst, const void* src, std::size_t nbytes, sc::stream_ref stream) {
+bool copy_if_faster(void* dst, const void* src, std::size_t nbytes, int kind,
+                    sc::stream_ref stream) {
   copy_tally* tally = nullptr;
   std::size_t copied_bytes = 0;
   try {
     if (!sc::detail::wait_if_staging_gains(dst, src, nbytes, stream)) return false;
     ask_for_the_profile();
     (tally = &immortal<copy_tally>())->begin();
+    if (kind == device_to_host) ask_for_huge_pages(dst, nbytes);
     sc::copy(dst, src, nbytes, stream).wait();
     copied_bytes = nbytes;
   } catch (const std::exception&) {
@@ -77,7 +89,7 @@ bool copy_if_faster(void* dst, const void* src, std::size_t nbytes, sc::stream_r
 int memcpy_for_pytorch(void* dst, const void* src, std::size_t nbytes, int kind,
                        std::uintptr_t stream) {
   if (nbytes >= least_bytes_taken && (kind == host_to_device || kind == device_to_host) &&
-      copy_if_faster(dst, src, nbytes, sc::stream_ref::from_integer(stream))) {
+      copy_if_faster(dst, src, nbytes, kind, sc::stream_ref::from_integer(stream))) {
     return 0;
   }
   const auto theirs =

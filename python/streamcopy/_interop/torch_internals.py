@@ -4,6 +4,7 @@ Nothing here imports PyTorch.
 """
 
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -46,9 +47,8 @@ def coo_parts(tensor: Any) -> tuple[Any, Any, bool]:
     return tensor._indices(), tensor._values(), tensor.is_coalesced()
 
 
-def version_of(tensor: Any) -> int:
-    """It rises with each change in place."""
-    return int(tensor._version)
+version_of = operator.attrgetter("_version")
+"""It rises with each change in place."""
 
 
 def base_of(tensor: Any) -> Any:

@@ -3,7 +3,6 @@
 import functools
 import operator
 import sys
-import unittest.mock
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -116,10 +115,9 @@ def compiled_module_in(module: Any) -> Any:
     return module._orig_mod if isinstance(module, torch._dynamo.OptimizedModule) else None
 
 
-def compile_again(module: Any, forward: Any) -> None:
-    """As if what it was made from had that `forward`, by which PyTorch chooses what to trace."""
-    with unittest.mock.patch.dict(vars(module._orig_mod), forward=forward):
-        module._initialize()
+def compile_again(module: Any) -> None:
+    """PyTorch chooses what to trace by the `forward` of what it was made from."""
+    module._initialize()
 
 
 def compilers_graph_owners() -> list[type]:

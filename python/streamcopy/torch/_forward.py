@@ -69,8 +69,6 @@ class Forward:
         self._before = vars(module).get("forward")
         self.slots: Slots | None = slots
         self.weights = weights
-        self.around_compiled = threading.local()
-        """It has `is_running` while the wrapper that `torch.compile` made has the weights."""
         if weights:
             weights.run_in_slot = self._run_in_slot
         _forwards[module] = weakref.ref(self)
@@ -79,7 +77,7 @@ class Forward:
     @unseen_by_dynamo
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            if self.slots is None or getattr(self.around_compiled, "is_running", False):
+            if self.slots is None:
                 return self._forward(*arguments, **options)
             graph_break(msg=_NOT_TRACEABLE)
         slots, weights, call = (
@@ -104,11 +102,26 @@ class Forward:
         """Its layer comes back to the GPU."""
         if self.slots and self.weights:
             within(self.slots.lock, call_plainly, self.weights.release)
+        self._step_aside()
+        self.slots = self.weights = None
+
+    @unseen_by_dynamo
+    def _step_aside(self) -> None:
         if vars(self._module).get("forward") is self and self._before:
             vars(self._module)["forward"] = self._before
         elif vars(self._module).get("forward") is self:
             del vars(self._module)["forward"]
-        self.slots = self.weights = None
+
+    @unseen_by_dynamo
+    def call_without(self, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        """Its module has its own forward meanwhile."""
+
+        def call() -> Any:
+            self._step_aside()
+            return function(*arguments, **options)
+
+        restore = partial(vars(self._module).__setitem__, "forward", self._module.forward)
+        return and_surely(unseen_by_dynamo(call), restore) if self.slots else call()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module is an ordinary one."""
@@ -173,20 +186,13 @@ def free_slots(modules: Iterable[Any], with_stashes: bool = False) -> None:
         within(slots.lock, call_plainly, slots.free, with_stashes)
 
 
-@unseen_by_dynamo
-def _call_compiled(inner: Forward, compiled: Any, /, *arguments: Any, **options: Any) -> Any:
-    inner.around_compiled.is_running = True
-    end = partial(vars(inner.around_compiled).pop, "is_running", None)
-    return and_surely(partial(compiled, *arguments, **options), end)
-
-
 def _note_submodule(_: Any, __: str, added: Any) -> None:
     """After `layers[i] = torch.compile(layers[i])`, the weights move outside the compiled code."""
     inner = (layer := compiled_module_in(added)) is not None and forward_of(layer)
     if inner and inner.slots and inner.weights and not forward_of(added):
-        compile_again(added, inner._forward)
+        within(inner.slots.lock, inner.call_without, compile_again, added)
         outer = Forward(added, inner.slots, inner.weights)
-        outer._forward = partial(_call_compiled, inner, outer._forward)
+        outer._forward = partial(inner.call_without, outer._forward)
 
 
 @functools.cache

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
-from streamcopy._interop.torch_internals import version_of
+from streamcopy._interop.torch_internals import unseen_by_dynamo, version_of
 
 
 class Saved:
     """Under hooks, autograd leaves it to them to notice a change in place."""
 
+    @unseen_by_dynamo
     def __init__(self, tensor: Any) -> None:
         is_parameter = isinstance(tensor, torch.nn.Parameter)  # It may be given other memory.
         self._tensor = tensor if is_parameter else tensor.detach()
@@ -20,6 +21,7 @@ class Saved:
         self._tensor = self._tensor.detach()
         self._tensor.data = self._tensor.new_empty(0)
 
+    @unseen_by_dynamo
     def unpack(self) -> Any:
         if (version := version_of(self._tensor)) != self._version:
             raise RuntimeError(

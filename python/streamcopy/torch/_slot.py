@@ -25,13 +25,14 @@ class Slot:
         """The newest of our calls on it."""
         self._stream = 0
         """The one that was current then."""
+        self._is_uploading = False
 
     def has(self, weights: Weights) -> bool:
         return self.weights is weights and weights.filled is self
 
     def upload(self, weights: Weights, values: Values) -> None:
         """It follows the current stream. Decoding from the device runs there, as it needs SMs."""
-        current = current_stream(self.device)
+        current, self._is_uploading = current_stream(self.device), True
         stream: sc.Stream | int = current
         if not values.device_nbytes:
             stream = pending.upload_stream((current,), self.device.index or 0)
@@ -44,9 +45,12 @@ class Slot:
         if self._last:
             join(self._last, self.device)
 
+    def is_joined(self) -> bool:
+        return not self._is_uploading and self._stream == current_stream(self.device)
+
     def queue(self, call: Callable[..., sc.Transfer], *operands: Any) -> sc.Transfer:
         """Makes the call with the current stream and the operands, after a `join`."""
-        self._stream = current_stream(self.device)
+        self._stream, self._is_uploading = current_stream(self.device), False
         self._last = queued = call(self._stream, *operands)
         if self.device.type != "cuda":
             queued.wait()

@@ -27,10 +27,6 @@ from streamcopy.torch._weights import Weights
 _used_at = attrgetter("used_at")
 
 
-def _copy(stream: int, dst: Any, src: Any) -> sc.Transfer:
-    return sc.copy(dst, src, stream)
-
-
 class Slots:
     """A layer keeps the slot that it first ran in. Call the methods `plainly`, with the lock."""
 
@@ -44,6 +40,7 @@ class Slots:
         self._changes: Changes | None = None
         self._guarded: set[Weights] = set()
         self._with_losses: set[Weights] = set()
+        self._last_read: object = None
         self._runs, self._awaits_backward = 0, False
         self._set_layers([], 0, 0)
 
@@ -168,7 +165,7 @@ class Slots:
         for each in self._guarded - self.running.keys():
             each.end_guard()
         self._guarded.clear()
-        self._awaits_backward = False
+        self._awaits_backward, self._last_read = False, None
 
     def _end_backward(self) -> None:
         self._backward_order.note(None)
@@ -282,17 +279,28 @@ class Slots:
         else:
             weights.filled = None
 
-    def read(self, weights: Weights, values: Values, number: int, part: slice, dst: Any) -> None:
-        """Copies some bytes of one of the storages, as they are now, on the current stream."""
+    def read(self, weights: Weights, values: Values, number: int, part: slice) -> Any:
+        """A copy of some bytes of one of the storages, as they are now."""
         slot = self.running.get(weights)
-        is_current = weights.values is values
-        if is_current and weights not in self.running and weights.slot_nbytes:
-            is_current = self._up_to_date(weights) is values
-            slot = self._bring(weights, values, False, math.inf) if is_current else None
-            if slot and not values.stash:
-                self._keep_for_backward(slot, weights, values)
-        if slot and is_current and number not in weights.in_place:
-            slot.queue(_copy, dst, slot.bytes[values.ranges[number]][part])
-        else:
+        if weights.values is values and weights not in self.running and weights.slot_nbytes:
+            slot = self._slot_to_read(weights, values)
+        if not slot or weights.values is not values or number in weights.in_place:
             values.decompress()
-            dst.copy_(values.host[number][part])
+            return values.host[number][part].clone()
+        start = values.ranges[number].start
+        copy = slot.bytes[start + part.start : start + part.stop].clone()
+        slot.queue(sc.keep_alive)
+        return copy
+
+    def _slot_to_read(self, weights: Weights, values: Values) -> Slot | None:
+        slot = weights.filled
+        is_as_last_time = slot and slot.is_joined() and self._last_read == (weights, self._runs)
+        if is_as_last_time and slot.has(weights) and not values.was_used:
+            return slot  # type: ignore[no-any-return]
+        if self._up_to_date(weights) is not values:
+            return None
+        brought = self._bring(weights, values, False, math.inf)
+        self._last_read = weights, self._runs
+        if not values.stash:
+            self._keep_for_backward(brought, weights, values)
+        return brought

@@ -23,7 +23,7 @@ from streamcopy.torch._storages import View, as_bytes, dtype_of, is_dense
 from streamcopy.torch._watching import mark_of
 from streamcopy.torch._weights import Weights
 
-_LEAST_CAST_BYTES = 32 << 10
+_LEAST_CAST_ELEMENTS = 16384
 
 
 class _SavedWeight(Saved):
@@ -42,9 +42,8 @@ class _SavedWeight(Saved):
             return self._parameter
         part, view = self._view.cut_out()
         slots = self._place[0].owner
-        memory = torch.empty(part.stop - part.start, dtype=torch.uint8, device=slots.device)
-        within(slots.lock, slots.read, *self._place, part, memory)
-        return view.over(memory.untyped_storage())
+        memory = within(slots.lock, slots.read, *self._place, part)
+        return memory.view(view.dtype).as_strided(view.shape, view.strides, view.offset)
 
 
 def _bits(tensor: Any) -> Any:
@@ -93,37 +92,32 @@ class _Hooks:
     def __init__(self, weights: Weights, saves_copies: bool) -> None:
         self._weights, self._saves_copies = weights, saves_copies
         self._outer = outer_saved_tensor_hooks()
+        self._dtypes = {*map(dtype_of, weights.tensors)}
         self._casts: list[tuple[_SavedCast, list[Any]]] = []
 
     @unseen_by_dynamo
     def _pack(self, tensor: Any) -> Callable[[], Any]:
-        saved = call_plainly(self._as_weight, tensor)
-        if saved and not self._saves_copies:
-            return saved.unpack
-        tensor = saved.unpack() if saved else tensor
+        if not tensor.requires_grad and (saved := call_plainly(self._as_weight, tensor)):
+            if not self._saves_copies:
+                return saved.unpack
+            tensor = saved.unpack()
         if self._outer:
             return partial(self._outer[1], self._outer[0](tensor))
-        return call_plainly(Saved, tensor).unpack
+        return Saved(tensor).unpack
 
     def _as_weight(self, tensor: Any) -> Saved | None:
-        if tensor.requires_grad or not is_dense(tensor):
-            return None
         if (number := self._weights.number_of(tensor)) is not None:
-            return _SavedWeight(self._weights, number, tensor)
+            return _SavedWeight(self._weights, number, tensor) if is_dense(tensor) else None
         if type(tensor) is not Tensor or not tensor.is_floating_point() or self._saves_copies:
             return None
-        if (nbytes := tensor.untyped_storage().nbytes()) < _LEAST_CAST_BYTES:
+        if {tensor.dtype} == self._dtypes or tensor.itemsize == 1 or not is_dense(tensor):
             return None
-        if alike := [
-            each
-            for each in self._weights.tensors
-            if each.numel() * tensor.itemsize == nbytes
-            and dtype_of(each) != tensor.dtype
-            and tensor.itemsize > 1
-        ]:
-            self._casts.append((saved := _SavedCast(tensor), alike))
-            return saved
-        return None
+        count = tensor.untyped_storage().nbytes() / tensor.itemsize
+        alike = [e for e in self._weights.tensors if e.numel() == count and e.dtype != tensor.dtype]
+        if not alike or count < _LEAST_CAST_ELEMENTS:
+            return None
+        self._casts.append((saved := _SavedCast(tensor), alike))
+        return saved
 
     @unseen_by_dynamo
     def run(self, forward: Callable[[], Any]) -> Any:

@@ -112,7 +112,7 @@ class Weights:
     @plainly
     def need_gradients(self) -> bool:
         own = self._watched if self.is_complete and self.is_as_we_left_it() else self._own()
-        return any(each.requires_grad for each in own)
+        return any(each.requires_grad and each.device == self.owner.device for each in own)
 
     def number_of(self, tensor: Any) -> int | None:
         """That of the storage that it lies in, in the slot or at rest."""

@@ -125,39 +125,37 @@ STREAMCOPY_DEVICE void run_sort_step(Gpu& gpu, const grouped_arguments& all, uns
 template <class Gpu>
 STREAMCOPY_DEVICE void run_level(Gpu& gpu, const grouped_arguments& all, unsigned number,
                                  thread_place me) {
-  const auto sums_of = [&](const grouped_arguments::level& own, u64 entries, const row_side& src) {
-    return sum_arguments{entries,
-                         own.count,
-                         own.span,
-                         all.rows.dst,
-                         src,
-                         all.width,
-                         own.next_entries,
-                         own.partials,
-                         all.state.deepest_level(),
-                         number,
-                         all.dst_aligned};
-  };
-  if (number > 0) {
-    const auto& before = all.levels[number - 1];
-    with_type(all.type, [&](auto sample) {
-      using sum = decltype(widen(sample));
-      const row_side partials{before.partials, 0, static_cast<i64>(all.width * sizeof(sum))};
-      sum_spans<decltype(sample), sum, 1>(
-          gpu, sums_of(all.levels[number], before.next_entries, partials), me);
-    });
-    return;
-  }
-  const sum_arguments sums = sums_of(all.levels[0], all.entries[all.passes % 2], all.rows.src);
-  if (all.by_vectors) {
+  const auto& own = all.levels[number];
+  sum_arguments sums{all.entries[all.passes % 2],
+                     own.count,
+                     own.span,
+                     all.rows.dst,
+                     all.rows.src,
+                     all.width,
+                     own.next_entries,
+                     own.partials,
+                     all.state.deepest_level(),
+                     number,
+                     all.dst_aligned};
+  if (number == 0 && all.by_vectors) {
     with_vector_type(all.type, [&](auto sample) {
       sum_spans<decltype(sample), decltype(sample), 16 / sizeof(sample)>(gpu, sums, me);
     });
-  } else {
-    with_type(all.type, [&](auto sample) {
-      sum_spans<decltype(sample), decltype(sample), 1>(gpu, sums, me);
-    });
+    return;
   }
+  with_type(all.type, [&](auto sample) {
+    using element = decltype(sample);
+    using sum = decltype(widen(sample));
+    if (number > 0) {
+      const auto& before = all.levels[number - 1];
+      sums.entries = before.next_entries;
+      sums.src = {before.partials, 0, static_cast<i64>(all.width * sizeof(sum))};
+    }
+    if constexpr (sizeof(sum) != sizeof(element)) {  // Otherwise one instance serves all levels.
+      if (number > 0) return sum_spans<element, sum, 1>(gpu, sums, me);
+    }
+    sum_spans<element, element, 1>(gpu, sums, me);
+  });
 }
 
 struct drawn_work {

@@ -23,13 +23,32 @@ struct view_place {
   }
 };
 
-/// A thread takes a unit.
+/// A thread takes a few units at a time, so that their loads overlap.
 struct strided_arguments {
+  static constexpr unsigned units_a_thread = 4;
+
   view_place origin;
   u64 points;
   unsigned unit_bytes;
   unsigned axis_count;
-  view_axis axes[most_axes];  // Innermost first.
+  view_axis axes[most_axes];   // Innermost first.
+  u64 reciprocals[most_axes];  // 2^64 / extent, rounded up. Zero if there are 2^32 points.
+
+  /// `at(point, 0)` by multiplications, which are several times quicker than divisions.
+  [[nodiscard]] STREAMCOPY_DEVICE view_place at(u64 point) const {
+    if (reciprocals[0] == 0) return at(point, 0);
+    view_place place = origin;
+    auto left = static_cast<unsigned>(point);
+    for (unsigned axis = 0; axis + 1 < axis_count; ++axis) {
+      const u64 low = u64{left} * static_cast<unsigned>(reciprocals[axis]);
+      const u64 high = u64{left} * static_cast<unsigned>(reciprocals[axis] >> 32);
+      const auto quotient = static_cast<unsigned>((high + (low >> 32)) >> 32);
+      place.advance(left - (quotient * static_cast<unsigned>(axes[axis].extent)), axes[axis]);
+      left = quotient;
+    }
+    place.advance(left, axes[axis_count - 1]);
+    return place;
+  }
 
   [[nodiscard]] STREAMCOPY_DEVICE view_place at(u64 point, unsigned first_axis) const {
     view_place place = origin;
@@ -78,12 +97,24 @@ STREAMCOPY_DEVICE void with_unit(unsigned nbytes, Visit visit) {
 
 template <class Gpu>
 STREAMCOPY_DEVICE void run(Gpu& gpu, const strided_arguments& arguments, thread_place me) {
-  for (u64 i = me.index; i < arguments.points; i += me.total) {
-    const view_place place = arguments.at(i, 0);
-    with_unit(arguments.unit_bytes, [&](auto sample) {
-      gpu.store(place.dst, gpu.template load<decltype(sample)>(place.src));
-    });
-  }
+  constexpr unsigned count = strided_arguments::units_a_thread;
+  with_unit(arguments.unit_bytes, [&](auto sample) {
+    for (u64 first = me.index; first < arguments.points; first += count * me.total) {
+      decltype(sample) loaded[count] = {};
+      u64 dsts[count] = {};
+      STREAMCOPY_UNROLL
+      for (unsigned i = 0; i < count; ++i) {
+        if (first + (i * me.total) >= arguments.points) break;
+        const view_place place = arguments.at(first + (i * me.total));
+        loaded[i] = gpu.template load<decltype(sample)>(place.src);
+        dsts[i] = place.dst;
+      }
+      STREAMCOPY_UNROLL
+      for (unsigned i = 0; i < count; ++i) {
+        if (dsts[i] != 0) gpu.store(dsts[i], loaded[i]);
+      }
+    }
+  });
 }
 
 struct tile_memory {
