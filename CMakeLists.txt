@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(streamcopy VERSION 0.3.0 LANGUAGES CXX)
+project(streamcopy VERSION 0.4.0 LANGUAGES CXX)
 
 option(STREAMCOPY_PYTHON "Build the Python bindings" OFF)
 option(STREAMCOPY_TESTS "Build the C++ tests" OFF)

@@ -49,7 +49,7 @@ from streamcopy._mem_ops import (
 from streamcopy._system import Stats, stats
 from streamcopy._types import CudaError, Plan
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AtomicReduction",

@@ -282,3 +282,30 @@ def test_torch_save_and_load(mmap, tmp_path):
     with taking(16 * MIB):
         torch.save({"w": values}, tmp_path / "w.pt")
         assert torch.equal(torch.load(tmp_path / "w.pt", mmap=mmap)["w"], values)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("nbytes", [4096, 8 * MIB])
+def test_pytorchs_own_copies_may_outlast_a_tensor_in_our_pinned_memory(nbytes):
+    side, device = torch.cuda.Stream(), torch.zeros(2, nbytes, dtype=torch.uint8, device="cuda")
+    src, dst = (sc.pinned_empty(nbytes, like="torch").fill_(7) for _ in range(2))
+    torch.cuda.synchronize()
+    with stalled_until_blocked(side), torch.cuda.stream(side):
+        device[0].copy_(src, non_blocking=True)
+        dst.copy_(device[1], non_blocking=True)
+        del src, dst
+        others = [sc.pinned_empty(nbytes, like="torch").fill_(9) for _ in range(4)]
+    side.synchronize()
+    assert device[0].unique().tolist() == [7]
+    assert torch.cat(others).unique().tolist() == [9]
+
+
+@on_a_gpu
+def test_pytorchs_graph_holds_the_pinned_memory_that_it_copies():
+    src, graph = sc.pinned_empty(4096, like="torch").fill_(7), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        device = src.to("cuda", non_blocking=True)
+    del src
+    others = [sc.pinned_empty(4096, like="torch").fill_(9) for _ in range(4)]
+    graph.replay()
+    assert (device.unique().tolist(), torch.cat(others).unique().tolist()) == ([7], [9])

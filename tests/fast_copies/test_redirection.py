@@ -223,3 +223,29 @@ def test_the_profile_is_read_after_the_first_copy(user):
             eventually(lambda: not profiles.outcome.startswith("not looked"))
     """
     assert run_script(code) == "True 0"
+
+
+@pytest.mark.parametrize("kind", [UP, DOWN])
+@pytest.mark.parametrize("make", ["sc.pinned_empty(4096)", "sc.pinned_like(np.ones(4096, 'u1'))"])
+def test_a_copy_holds_our_pinned_memory_without_fast_copies(make, kind, user):
+    code = f"""
+        import ctypes, sys
+        from streamcopy._interop import torch_copies
+        from streamcopy.testing import stall
+        torch_copies.LIBRARY = {user.name!r}
+        copy, sys.modules["torch.cuda"] = ctypes.CDLL({str(user)!r}).copy, sys
+        stream, device, host = sc.Stream(), sc.device_empty(96), {make}
+        start, others = host.ctypes.data, []
+
+        def is_reused():
+            others.extend({make} for _ in range(8))
+            return start in [each.ctypes.data for each in others]
+
+        with stall(stream):
+            ends = [device.ptr, start + 4000][:: 1 if {kind} == 1 else -1]
+            copy(*map(ctypes.c_size_t, (*ends, 96, {kind}, stream.handle)))
+            del host
+            print(is_reused())
+        eventually(is_reused)
+    """
+    assert run_script(code) == "False"

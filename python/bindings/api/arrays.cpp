@@ -1,6 +1,7 @@
 #include "api/module.hpp"
 #include "interop/device_array.hpp"
 #include "interop/makers.hpp"
+#include "interop/pinned_arrays.hpp"
 
 #include <numeric>
 
@@ -21,6 +22,7 @@ py::object device_empty(py::handle shape, py::handle dtype, py::handle stream,
 
 py::object pinned_empty(py::handle shape, py::handle dtype, py::handle like) {
   const array_type type = to_array_type(shape, dtype);
+  watch_pytorch_copies();
   if (omitted(like)) return new_pinned_array(type);
   const auto wrap = invoke(imported("streamcopy._interop.like", "wrapper_for_pinned"), like,
                            py::type::of(type.dtype), type.dtype);

@@ -1,5 +1,6 @@
 #include "api/leaves.hpp"
 #include "api/module.hpp"
+#include "interop/pinned_arrays.hpp"
 
 // Copies into new host arrays.
 namespace bindings {

@@ -1,4 +1,5 @@
 #include "api/module.hpp"
+#include "interop/pinned_arrays.hpp"
 #include "runtime/imports.hpp"
 
 #include <pybind11/stl.h>
@@ -86,27 +87,50 @@ bool copy_if_faster(void* dst, const void* src, std::size_t nbytes, int kind,
   return copied_bytes > 0;
 }
 
+/// PyTorch guards its own pinned memory against reuse during a copy, and programs rely on that.
+void hold_for_pytorch(const void* host, sc::stream_ref stream) {
+  const sc::owner memory = pinned_memory_at(host);
+  try {
+    if (memory) sc::keep_alive(stream, memory);
+  } catch (const std::exception&) {
+    new sc::owner{memory};  // It leaks, as nothing says when the copy ends.
+  }
+}
+
 int memcpy_for_pytorch(void* dst, const void* src, std::size_t nbytes, int kind,
-                       std::uintptr_t stream) {
-  if (nbytes >= least_bytes_taken && (kind == host_to_device || kind == device_to_host) &&
-      copy_if_faster(dst, src, nbytes, kind, sc::stream_ref::from_integer(stream))) {
+                       std::uintptr_t handle) {
+  const bool crosses = kind == host_to_device || kind == device_to_host;
+  const auto stream = sc::stream_ref::from_integer(handle);
+  if (crosses && nbytes >= least_bytes_taken && copy_if_faster(dst, src, nbytes, kind, stream)) {
     return 0;
   }
   const auto theirs =
       reinterpret_cast<decltype(&memcpy_for_pytorch)>(std::atomic_ref{cuda_memcpy_async}.load());
-  return theirs(dst, src, nbytes, kind, stream);
+  const int status = theirs(dst, src, nbytes, kind, handle);
+  if (crosses) hold_for_pytorch(kind == host_to_device ? src : dst, stream);
+  return status;
+}
+
+/// Whether it worked, or nothing if the library is not loaded.
+std::optional<bool> redirect_copies(std::string_view library) {
+  const redirection outcome = redirect_import(
+      library, "cudaMemcpyAsync", reinterpret_cast<void*>(&memcpy_for_pytorch), cuda_memcpy_async);
+  if (outcome == redirection::library_not_loaded) return {};
+  return outcome == redirection::done;
 }
 
 }  // namespace
 
+void watch_pytorch_copies() {
+  static const py::handle name = interned("torch.cuda");  // The libraries are loaded by then.
+  static bool has_tried = false;
+  if (has_tried || PyDict_GetItem(PyImport_GetModuleDict(), name.ptr()) == nullptr) return;
+  has_tried = true;
+  redirect_copies(imported("streamcopy._interop.torch_copies", "LIBRARY").cast<std::string>());
+}
+
 void bind_fast_copies(py::module_& module) {
-  module.def("redirect_copies", [](std::string_view library) -> std::optional<bool> {
-    const redirection outcome =
-        redirect_import(library, "cudaMemcpyAsync", reinterpret_cast<void*>(&memcpy_for_pytorch),
-                        cuda_memcpy_async);
-    if (outcome == redirection::library_not_loaded) return {};
-    return outcome == redirection::done;
-  });
+  module.def("redirect_copies", &redirect_copies);
   module.def("take_copies", [](std::optional<std::size_t> least_bytes) {
     least_bytes_taken = std::max<std::size_t>(least_bytes.value_or(SIZE_MAX), 1);
   });

@@ -24,4 +24,7 @@ void bind_rmm(py::module_& module);
 void bind_system(py::module_& module);
 void bind_tools(py::module_& module);
 
+/// If PyTorch is loaded, its own copies hold the pinned arrays that they use from now on.
+void watch_pytorch_copies();
+
 }  // namespace bindings

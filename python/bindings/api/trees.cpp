@@ -1,5 +1,6 @@
 #include "api/leaves.hpp"
 #include "api/module.hpp"
+#include "interop/pinned_arrays.hpp"
 
 // The calls on trees whose arrays exist already, or are made to be filled later.
 namespace bindings {
@@ -28,6 +29,7 @@ py::object pinned_leaves(py::handle srcs) {
     total += sc::detail::round_up(from.arrays[i].type.nbytes(), alignment);
     if (total >> 62 != 0) raise(PyExc_MemoryError, "tree has more bytes than memory can hold");
   }
+  watch_pytorch_copies();
   py::array whole = new_pinned_array({{static_cast<std::int64_t>(total)}, byte_dtype()});
   py::list results;
   for (std::size_t i = 0; i < from.size(); ++i) {

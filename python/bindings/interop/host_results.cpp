@@ -86,12 +86,4 @@ py::array new_host_array(const array_type& type) {
   }
 }
 
-py::array new_pinned_array(const array_type& type) {
-  using block = std::shared_ptr<std::byte>;
-  auto memory = std::make_unique<block>(
-      without_gil([nbytes = type.nbytes()] { return sc::allocate_pinned(nbytes); }));
-  const py::capsule base{memory.get(), [](void* unused) { delete static_cast<block*>(unused); }};
-  return py::array{type.dtype, type.shape, memory.release()->get(), base};
-}
-
 }  // namespace bindings

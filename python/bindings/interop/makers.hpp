@@ -85,8 +85,6 @@ class maker_set {
 /// An ordinary NumPy array, not initialised. A large one reuses the memory of earlier ones.
 [[nodiscard]] py::array new_host_array(const array_type& type);
 
-[[nodiscard]] py::array new_pinned_array(const array_type& type);
-
 /// An `mr` argument: an RMM resource, or nothing for our own pools.
 [[nodiscard]] std::shared_ptr<sc::memory_resource> to_resource(py::handle resource);
 

@@ -119,11 +119,16 @@ class PyTorch(Library):
     def scope(self) -> Any:
         return self.torch.cuda.stream(self.stream)
 
+    def _source(self, host: NDArray[Any]) -> Any:
+        """Pinned memory is PyTorch's own, since a copy of ours would pay for our guard."""
+        tensor = self.torch.from_numpy(host)
+        return tensor.clone().pin_memory() if tensor.is_pinned() else tensor
+
     def to_device(self, host: NDArray[Any]) -> Call:
-        return partial(self.torch.from_numpy(host).to, "cuda", non_blocking=True)
+        return partial(self._source(host).to, "cuda", non_blocking=True)
 
     def upload(self, device: Any, host: NDArray[Any]) -> Call:
-        return partial(device.copy_, self.torch.from_numpy(host), non_blocking=True)
+        return partial(device.copy_, self._source(host), non_blocking=True)
 
     def download(self, host: NDArray[Any], device: Any) -> Call:
         return partial(self.torch.from_numpy(host).copy_, device)
