@@ -18,16 +18,32 @@ PREPARED = "prepared, 200 pinned tensors of 4 KiB"
 KV_BLOCK = "one block of 64 KiB, page-first, until complete"
 ADDING = "bfloat16 1,048,576 x 128, 100,000 Zipf"
 OFFLOADING = "a 4 GB forward pass, bound by the link"
+MOVING = "model.cuda(), 2 GB"
+LLAMA = "a 16 GB Llama generates 4 tokens in {}% of its memory"
 
 JOBS = {
+    MOVING: "[`model.cuda()`](docs/pytorch.md#pytorchs-own-copies) of 2 GB, with no change to it",
     UPLOAD: "[Upload](docs/python.md) 16 MiB of ordinary host memory inside a PyTorch program",
     "load 2 GB": "[Load a 2 GB checkpoint](docs/pytorch.md) onto the GPU",
     OFFLOADING: "[Run a 4 GB model](docs/offload.md) whose weights stay on the host",
+    LLAMA.format(85) + ", once": "[Generate](docs/offload.md#a-budget) in 85% of a Llama's 16 GB",
     PREPARED: "[Repeat a copy](docs/prepared.md) of 200 small tensors",
     KV_BLOCK: "[Swap out a KV cache block](docs/batches.md) of 32 layers",
     ADDING: "[Add a million rows](docs/adding-rows.md) of a skewed embedding gradient",
 }
 TABLES = {
+    "pytorch": {
+        MOVING: "`model.cuda()` of a 2 GB Llama",
+        "model.cpu(), 2 GB": "`model.cpu()`",
+        "load_state_dict(load_file(path)), 2 GB": "`load_state_dict(load_file(path))`",
+        "from_pretrained, 2 GB": '`from_pretrained(path, device_map="cuda")`',
+        "load_state_dict of 0.5 GB, from a cold cache": "Load 0.5 GB from a cold page cache",
+        "model.cuda(), 1,000 small tensors": "`model.cuda()` of 1,000 tensors of 4 KiB to 2 MiB",
+        "model.cpu(), 1,000 small tensors": "`model.cpu()` of those",
+        'batch.to("cuda"), 38 MB': '`batch.to("cuda")` of 38 MB',
+        "copy_ of 4 KiB pageable, passed on": "A copy of 4 KiB, which stays PyTorch's",
+        "a ResNet-50 step under autocast": "A ResNet-50 step, which has no large copy",
+    },
     "copies": {
         "to_device, 4 KiB pageable": "Upload 4 KiB",
         "to_device, 1 MiB pageable": "Upload 1 MiB",
@@ -67,6 +83,16 @@ TABLES = {
         "sleep and wake of 8 GiB": "`sleep` and `wake` of 8 GiB",
         "sleep and wake of 8 GiB again": "The same again, with `pinned_cache` raised to hold it",
     },
+    "budgets": {
+        LLAMA.format(85): "A 16 GB Llama generates 4 tokens in 85% of its memory",
+        LLAMA.format(85) + ", once": "The same once, beside accelerate's `device_map`",
+        LLAMA.format(50): "The same in 50% of its memory",
+        LLAMA.format(50) + ", once": "That once, beside accelerate's `device_map`",
+        "a LoRA step over a 3B base, 8,192 tokens": "A LoRA step over a 3B base, of 8,192 tokens",
+        "a LoRA step over a 3B base, 512 tokens": "The same with 512 tokens",
+        "8 of 128 experts, generating 16 tokens": "Generate 16 tokens with 8 of 128 experts",
+        "8 of 128 experts, a pass of 8,192 tokens": "A pass of 8,192 tokens through that model",
+    },
     "losses": {
         SMALL: "Copy 4 KiB from pinned memory",
         f"{SMALL} into PyTorch, two streams in turn": "The same into tensors, on two streams",
@@ -84,6 +110,7 @@ TABLES = {
     },
 }
 BARS = {
+    MOVING: "model.cuda() under fast_copies",
     SMALL: "Copy 4 KiB from pinned memory",
     "to_device, 4 KiB pageable": "Upload 4 KiB",
     UPLOAD: "Upload 16 MiB after a CPU operation",
@@ -97,18 +124,28 @@ BARS = {
 WORKLOADS = {name for rows in TABLES.values() for name in rows}
 TESTS = {
     "test_200_pinned_tensors",
+    "test_a_batch",
+    "test_a_call_that_is_passed_on",
     "test_a_forward_pass",
+    "test_a_lora_step",
     "test_a_model_of_short_layers",
+    "test_a_step_with_no_large_copy",
     "test_a_training_step",
     "test_a_tree_of_small_tensors",
     "test_adding",
     "test_against_the_link_and_the_batch_call",
+    "test_experts",
+    "test_from_pretrained",
+    "test_generating",
     "test_headline",
     "test_hwc_to_chw",
     "test_in_a_program",
     "test_into_their_array",
     "test_loading",
+    "test_loading_a_state_dict",
+    "test_loading_from_a_cold_cache",
     "test_loading_into_a_model",
+    "test_moving_a_model",
     "test_one_block",
     "test_pinning",
     "test_resnet",
@@ -124,6 +161,7 @@ TESTS = {
 _PEER_LABELS = {
     "and a side stream": "pin_memory=True and a side stream",
     "by hand": "a double buffer in PyTorch",
+    "compress=True": "ours with compress=True",
     "driver": "cudaMemcpyAsync",
     "pinned already": "PyTorch, from pinned memory",
 }

@@ -3,6 +3,7 @@
 import copy
 import gc
 import time
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -63,7 +64,7 @@ def by_accelerate(model, budget):
     ("percent", "targets"),
     [(85, [Target(LIMIT, 1 / 1.3), Target(SPLIT, 2.5)]), (50, [Target(SPLIT, 1.8)])],
 )
-def test_generating(percent, targets, trained, race, note):
+def test_generating(percent, targets, trained, race, note, figure):
     """The split is streamcopy's own with `compress=False`, which runs at the link's speed."""
     resident = build("llama", trained, **LLAMA_8B, num_attention_heads=32, vocab_size=128256)
     nbytes = sum(each.nbytes for each in resident.parameters())
@@ -77,11 +78,20 @@ def test_generating(percent, targets, trained, race, note):
     name = f"a 16 GB Llama generates 4 tokens in {percent}% of its memory"
     start = time.perf_counter()
     trials.pop(ACCELERATE).check(ACCELERATE)  # It takes too long for more than one round.
-    note(f"accelerate's device_map in {percent}% takes {time.perf_counter() - start:.2f} s.")
+    seconds = {ACCELERATE: time.perf_counter() - start}
     race(Benchmark(name, nbytes, trials.copy, targets[0], round_seconds=0.001), *targets[1:])
+    figure(f"{name}, once", seconds := seconds | {OURS: trials[OURS].run(1)})
+    note(f"{name}, once: " + ", ".join(f"{way} {each:.2f} s" for way, each in seconds.items()))
 
 
-def test_a_lora_step(trained, race):
+def beside_uploads(nbytes, call):
+    """Makes the call while so many bytes that it does not use cross the link."""
+    stream, src = sc.Stream(), sc.pinned_empty(32 << 20)
+    dst = sc.device_empty(src.nbytes, stream=stream)
+    return lambda: ([sc.copy(dst, src, stream) for _ in range(nbytes // src.nbytes)], call())[1]
+
+
+def test_a_lora_step(trained, race, note):
     torch, peft = peer("PyTorch").torch, pytest.importorskip("peft", reason="needs peft")
     sizes = {"num_attention_heads": 24, "vocab_size": 128256, "tie_word_embeddings": True}
     config = peft.LoraConfig(r=16, init_lora_weights=False, task_type="CAUSAL_LM")
@@ -104,6 +114,9 @@ def test_a_lora_step(trained, race):
         trials = trials_of(lambda each, x=batch: step(x, each).isfinite().short(), ways)
         name = f"a LoRA step over a 3B base, {rows * length:,} tokens"
         race(Benchmark(name, offloaded.nbytes, trials.copy, target, round_seconds=0.001))
+        busy = beside_uploads(2 * offloaded.host_nbytes, trials[LIMIT].call)
+        seconds = min(map(replace(trials[LIMIT], call=busy).run, [1] * 3))
+        note(f"{name}: a resident step takes {seconds * 1e3:.0f} ms beside as many uploads.")
 
 
 def test_experts(trained, race):

@@ -1,5 +1,6 @@
 """PyTorch's own calls, with `fast_copies` and without it."""
 
+import os
 import shutil
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,21 @@ def both(trial):
 def checksums(model):
     torch = peer(PYTORCH).torch
     return np.array([int(each.detach().view(torch.int32).sum()) for each in model.parameters()])
+
+
+def take_checksums(model):
+    """It leaves zeros, so that the next load has to bring the values again."""
+    sums = checksums(model)
+    for each in model.parameters():
+        each.detach().zero_()
+    return sums
+
+
+def load_into(model, path):
+    from safetensors.torch import load_file
+
+    model.load_state_dict(load_file(path))
+    return model
 
 
 def llama():
@@ -55,7 +71,7 @@ def run_case(race, case, work, trial, factor, upload=True):
     nbytes = sum(each.nbytes for each in model.parameters())
     trials = both(trial) | {LIMIT: over_the_link(nbytes, upload)}
     target = Target(PYTORCH, factor if name == "2 GB" else 1)
-    race(Benchmark(f"{work}, {name}", nbytes, trials.copy, target, calls=1))
+    race(Benchmark(f"{work}, {name}", nbytes, trials.copy, target, round_seconds=0.001))
 
 
 @pytest.mark.parametrize(("to", "back", "factor"), [("cuda", "cpu", 4), ("cpu", "cuda", 7)])
@@ -78,18 +94,34 @@ def test_loading_a_state_dict(case, tmp_path, race):
     safetensors = pytest.importorskip("safetensors.torch", reason="needs safetensors")
     _, model, trial = case
     safetensors.save_file(model.state_dict(), path := tmp_path / "weights.safetensors")
+    loading = trial(partial(load_into, model, path), fetch=take_checksums)
+    run_case(race, case, "load_state_dict(load_file(path))", loading, 4.5)
+    path.unlink()
 
-    def load():
-        model.load_state_dict(safetensors.load_file(path))
-        return model
 
-    def take_sums(_):
-        sums = checksums(model)
-        for each in model.parameters():
-            each.detach().zero_()
-        return sums
+def test_loading_from_a_cold_cache(tmp_path, race):
+    """The limit reads the file, and no more."""
+    torch, path = peer(PYTORCH).torch, tmp_path / "weights.safetensors"
+    safetensors = pytest.importorskip("safetensors.torch", reason="needs safetensors")
+    model = torch.nn.ParameterList(torch.randn(4 << 20, device="cuda") for _ in range(32))
+    safetensors.save_file(model.state_dict(), path)
+    expected, buffer = checksums(model), bytearray(16 << 20)
 
-    run_case(race, case, "load_state_dict(load_file(path))", trial(load, fetch=take_sums), 4.5)
+    def drop_from_the_cache():
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def read():
+        with path.open("rb", buffering=0) as file:
+            return sum(iter(partial(file.readinto, buffer), 0))
+
+    trial = partial(Trial, drain=torch.cuda.synchronize, before=drop_from_the_cache)
+    load = partial(load_into, model, path)
+    trials = both(trial(load, fetch=take_checksums, expected=expected))
+    trials[LIMIT] = trial(read, fetch=int, expected=path.stat().st_size)
+    name, nbytes = "load_state_dict of 0.5 GB, from a cold cache", path.stat().st_size
+    race(Benchmark(name, nbytes, trials.copy, Target(PYTORCH, 0.95), round_seconds=0.001))
     path.unlink()
 
 

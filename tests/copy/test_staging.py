@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import streamcopy as sc
-from streamcopy.testing import stall
+from streamcopy.testing import capture, stall
 from support.basics import (
     MIB,
     device_filled,
@@ -22,6 +22,7 @@ from support.basics import (
     pinned_filled,
     random_bytes,
     run_script,
+    stalled_until_blocked,
     values_in,
 )
 
@@ -309,3 +310,14 @@ def test_each_gpu_stages_on_its_own_numa_node():
         print(sc.stats().staging_bytes // MIB)
     """
     assert run_script(code, STREAMCOPY_SIM_DEVICES=2).split() == ["2", "4", "8"]
+
+
+def test_a_download_leaves_its_destination_alone_until_the_stream_reaches_it(stream):
+    host = pageable_filled(8 * MIB, 5)
+    earlier, device = device_filled(8 * MIB, 0), device_filled(8 * MIB, 7)
+    with capture(stream) as graph:
+        sc.copy(earlier, host, stream)
+    with stalled_until_blocked(stream):
+        graph.launch()
+        sc.copy(host, device, stream)
+    assert (values_in(earlier, stream), values_in(host)) == ({5}, {7})

@@ -21,7 +21,7 @@ on_a_gpu = pytest.mark.gpu
 
 @pytest.fixture
 def every_size(monkeypatch):
-    monkeypatch.setattr(torch_copies, "LEAST_BYTES", 0)
+    monkeypatch.setattr(torch_copies, "LEAST_BYTES", (0, 0))
 
 
 @contextmanager
@@ -163,7 +163,7 @@ def test_any_copy_gives_what_pytorch_gives(shape, dtypes, views, source, up, non
         return results
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch_copies, "LEAST_BYTES", 0)
+        patch.setattr(torch_copies, "LEAST_BYTES", (0, 0))
         assert_as_pytorch(work)
 
 

@@ -91,18 +91,19 @@ def test_large_pageable_copies_are_taken_however_the_library_was_linked(
 
 
 def test_all_else_is_passed_on(copy):
-    device, pinned, pageable = idle(MIB), pinned_filled(MIB, 1), pageable_filled(MIB, 1)
+    device, pinned, pageable = idle(4 * MIB), pinned_filled(4 * MIB, 1), pageable_filled(4 * MIB, 1)
     with fast_copies():
         results = [
-            copy(device, pageable[1:], UP),
+            copy(device, pageable[: MIB - 1], UP),
+            copy(pageable, idle(4 * MIB - 1), DOWN),
             copy(device, pinned, UP),
             copy(pinned, device, DOWN),
             copy(pageable, pinned, DOWN),
             copy(pinned, pageable, UP),
-            copy(pageable, pageable_filled(MIB, 2), UP),
-            copy(idle(MIB), device, ON_DEVICE),
+            copy(pageable, pageable_filled(4 * MIB, 2), UP),
+            copy(idle(4 * MIB), device, ON_DEVICE),
         ]
-    assert results == [PASSED_ON] * 7
+    assert results == [PASSED_ON] * 8
     assert (values_in(device), values_in(pageable)) == ({0}, {1})
 
 

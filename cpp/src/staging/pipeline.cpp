@@ -3,6 +3,7 @@
 #include "support/waiting.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <list>
 #include <optional>
 
@@ -15,6 +16,8 @@ namespace {
 constexpr std::size_t posting_window = 3;
 // Chunks that workers have not finished. Later ones overtake one whose worker has lost its core.
 constexpr std::size_t most_unfinished = 24;
+// So many keep all workers busy, and take about as long as those in flight.
+constexpr std::ptrdiff_t chunks_a_fault_in = 64;
 
 struct stage : immovable {
   stage(const staged_chunk& its_chunk, staging_block its_room) noexcept
@@ -84,6 +87,29 @@ std::size_t count_with_tasks_left(const stages& all) noexcept {
   return std::ranges::count_if(all, [](const stage& each) { return !each.host_side.handed_out(); });
 }
 
+/// Faults in the huge pages of the chunks' destinations, each on one thread. Threads that copy into
+/// the same new page would each clear one, and Linux would keep only the first.
+void fault_in(std::span<const staged_chunk> chunks) {
+  std::vector<std::byte*> pages;
+  const auto add = [&](void* dst, std::size_t nbytes) {
+    const std::uintptr_t end = address_of(dst) + nbytes;
+    for (auto at = round_up(address_of(dst), huge_page_bytes); at < end; at += huge_page_bytes) {
+      pages.push_back(at_offset(at));
+    }
+  };
+  for (const staged_chunk& chunk : chunks) {
+    if (const auto* one = std::get_if<layout>(&chunk.host_side)) {
+      if (one->contiguous()) add(one->dst, one->run_bytes);
+    } else if (const auto* many = std::get_if<std::vector<piece>>(&chunk.host_side)) {
+      for (const piece& each : *many) add(each.dst, each.nbytes);
+    }
+  }
+  // The byte keeps its value, since the stream's earlier work may still read it.
+  const task_group writes{pages.size(), [&](std::size_t i) {
+                            std::atomic_ref{*reinterpret_cast<unsigned char*>(pages[i])} += 0;
+                          }};
+}
+
 }  // namespace
 
 void run_upload(stream_call& call, std::span<const staged_chunk> chunks, std::size_t nbytes,
@@ -128,6 +154,7 @@ void run_download(stream_call& call, std::span<const staged_chunk> chunks, std::
   interrupt_poll interrupt;
   stages flying;
   stages emptying;
+  auto unfaulted = chunks.begin();
   for (auto next = chunks.begin(); next != chunks.end() || !flying.empty(); interrupt()) {
     emptying.remove_if([](const stage& each) { return each.host_side.finished(); });
     if (emptying.size() >= most_unfinished) emptying.pop_front();
@@ -143,6 +170,10 @@ void run_download(stream_call& call, std::span<const staged_chunk> chunks, std::
       queue(added.chunk, added.room);
       added.landed = transfer_access::at(call.record());
       if (!crew) crew.emplace(nbytes);  // They wake while the first chunk flies.
+    }
+    if (unfaulted == next - std::ssize(flying)) {
+      const auto count = std::min<std::ptrdiff_t>(chunks.end() - unfaulted, chunks_a_fault_in);
+      fault_in({std::exchange(unfaulted, unfaulted + count), static_cast<std::size_t>(count)});
     }
     const bool behind = count_with_tasks_left(emptying) >= posting_window;
     if ((behind || (!emptying.empty() && !flying.front().landed.done())) && help_oldest(emptying))

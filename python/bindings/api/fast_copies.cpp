@@ -18,7 +18,8 @@ namespace {
 enum copy_kind : int { host_to_device = 1, device_to_host = 2 };  // NOLINT(performance-enum-size)
 
 void* cuda_memcpy_async = nullptr;
-std::atomic<std::size_t> least_bytes_taken{SIZE_MAX};
+std::atomic<std::size_t> least_upload_bytes{SIZE_MAX};
+std::atomic<std::size_t> least_download_bytes{SIZE_MAX};
 
 /// The time in it is that for which at least one copy was running.
 struct copy_tally {
@@ -101,7 +102,9 @@ int memcpy_for_pytorch(void* dst, const void* src, std::size_t nbytes, int kind,
                        std::uintptr_t handle) {
   const bool crosses = kind == host_to_device || kind == device_to_host;
   const auto stream = sc::stream_ref::from_integer(handle);
-  if (crosses && nbytes >= least_bytes_taken && copy_if_faster(dst, src, nbytes, kind, stream)) {
+  const std::size_t least_bytes =
+      kind == host_to_device ? least_upload_bytes : least_download_bytes;
+  if (crosses && nbytes >= least_bytes && copy_if_faster(dst, src, nbytes, kind, stream)) {
     return 0;
   }
   const auto theirs =
@@ -131,8 +134,10 @@ void watch_pytorch_copies() {
 
 void bind_fast_copies(py::module_& module) {
   module.def("redirect_copies", &redirect_copies);
-  module.def("take_copies", [](std::optional<std::size_t> least_bytes) {
-    least_bytes_taken = std::max<std::size_t>(least_bytes.value_or(SIZE_MAX), 1);
+  module.def("take_copies", [](std::optional<std::pair<std::size_t, std::size_t>> least_bytes) {
+    const auto [up, down] = least_bytes.value_or(std::pair{SIZE_MAX, SIZE_MAX});
+    least_upload_bytes = std::max<std::size_t>(up, 1);
+    least_download_bytes = std::max<std::size_t>(down, 1);
   });
   module.def("copies_taken", [] {
     auto& tally = immortal<copy_tally>();

@@ -7,7 +7,8 @@ from streamcopy import _core
 from streamcopy._interop.torch_switch import Switch
 
 LIBRARY = "libtorch_cuda.so"
-LEAST_BYTES = 1 << 20  # For less, waking our threads takes as long as the driver's whole copy.
+LEAST_BYTES = 1 << 20, 4 << 20
+"""Up and down. For less, waking our threads takes as long as the driver's whole copy."""
 
 
 def _turn(on: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -157,9 +158,11 @@ def pinned_like(tree: Any, *, like: object = "source") -> Any:
     leaves, spec = flatten(tree, "tree", Options(None, like))
     spec.warn()
     results: dict[int, object] = {}
+    wrappers: dict[object, Callable[[Any], object]] = {}
     for i, each in enumerate(pinned := _core.pinned_leaves(leaves)):
-        wrap = wrapper_for_pinned(like, type(leaves[i]), each.dtype, partial(spec.name_of, i))
-        results.setdefault(id(each), wrap(each))
+        if (kind := (type(leaves[i]), each.dtype)) not in wrappers:
+            wrappers[kind] = wrapper_for_pinned(like, *kind, partial(spec.name_of, i))
+        results.setdefault(id(each), wrappers[kind](each))
     return spec.fill([results[id(each)] for each in pinned])
 
 
