@@ -13,7 +13,7 @@ from streamcopy import _core
 from streamcopy._interop import torch_copies
 from streamcopy._interop.torch_copies import fast_copies
 from streamcopy.testing import capture, stall
-from support import simulator
+from support import driver, simulator
 from support.basics import (
     MIB,
     TESTS,
@@ -109,11 +109,12 @@ def test_all_else_is_passed_on(copy):
 
 def test_a_captured_copy_is_passed_on_and_the_capture_stays_valid(copy, stream):
     device, pageable, pinned = idle(4 * MIB), pageable_filled(4 * MIB, 1), pinned_filled(4 * MIB, 2)
+    later = idle(4 * MIB)
     with fast_copies(), capture(stream) as graph:
         assert copy(device, pageable, UP, stream) == PASSED_ON
-        sc.copy(device, pinned, stream)
+        sc.copy(later, pinned, stream)
     graph.launch()
-    assert values_in(device, stream) == {2}
+    assert (values_in(device, stream), values_in(later, stream)) == ({0}, {2})
 
 
 def test_the_source_is_read_after_the_streams_earlier_work(copy, stream):
@@ -139,6 +140,7 @@ def test_an_upload_is_complete_on_return(copy, stream, other):
         for value in range(1, 6):
             device = idle(8 * MIB)
             assert copy(device, pageable_filled(8 * MIB, value), UP, stream) == TAKEN
+            driver.call("cuStreamQuery", ctypes.c_void_p(stream.handle))
             assert values_in(device, other) == {value}
 
 
