@@ -158,6 +158,7 @@ TESTS = {
 }
 """Those that measure the workloads. Some of the others take minutes to set up."""
 
+_NO_PEERS = "use_batch off", "compress=False"
 _PEER_LABELS = {
     "and a side stream": "pin_memory=True and a side stream",
     "by hand": "a double buffer in PyTorch",
@@ -181,7 +182,7 @@ def _markdown(rows):
 
 def _cells(seconds):
     against = "", ""
-    if peer := best_peer({name: each for name, each in seconds.items() if name != "use_batch off"}):
+    if peer := best_peer({name: each for name, each in seconds.items() if name not in _NO_PEERS}):
         theirs = f"{_time(seconds[peer])}, {_PEER_LABELS.get(peer, peer)}"
         against = theirs, f"{seconds[peer] / seconds[OURS]:,.2f}x"
     return [_time(seconds[OURS]), *against, _time(seconds[LIMIT]) if LIMIT in seconds else ""]

@@ -96,8 +96,9 @@ def test_a_lora_step(trained, race, note):
     sizes = {"num_attention_heads": 24, "vocab_size": 128256, "tie_word_embeddings": True}
     config = peft.LoraConfig(r=16, init_lora_weights=False, task_type="CAUSAL_LM")
     resident = peft.get_peft_model(build("llama", trained, **LLAMA_3B, **sizes), config).train()
-    ways = {OURS: copy.deepcopy(resident), BY_HAND: copy.deepcopy(resident), LIMIT: resident}
-    offloaded = sc.torch.offload(ways[OURS])
+    ways = {each: copy.deepcopy(resident) for each in (OURS, "compress=False", BY_HAND)}
+    offloaded, ways[LIMIT] = sc.torch.offload(ways[OURS]), resident
+    sc.torch.offload(ways["compress=False"], compress=False)
     swapped_by_hand(ways[BY_HAND].base_model.model.model.layers)
 
     def step(batch, model):
