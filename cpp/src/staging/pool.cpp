@@ -102,20 +102,38 @@ struct pageable_blocks final : block_source {
   }
 };
 
-}  // namespace
+/// Pinning a slab takes some 3 ms. A link that has this much to read frees one much sooner.
+constexpr std::size_t enough_ahead_bytes = 6 * staging_slab_bytes;
+constexpr std::chrono::milliseconds longest_wait_for_the_link{1};
 
-staging_block try_acquire_staging(stream_call& call, std::size_t nbytes) {
+enum class pinning : std::uint8_t { unless_far_ahead, if_needed };
+
+staging_block take_or_pin(stream_call& call, std::size_t nbytes, pinning when) {
   if (call.capturing()) return {allocate_pinned_block(nbytes)};
   const int device = call.device();
   if (auto found = staging_pools().take(nbytes, device)) return found;
   call.timeline()->collect();  // Far cheaper than pinning.
   if (auto found = staging_pools().take(nbytes, device)) return found;
-  if (auto found = staging_pools().grow(nbytes, device)) return found;
+  if (when == pinning::if_needed || call.timeline()->held_bytes() < enough_ahead_bytes) {
+    if (auto found = staging_pools().grow(nbytes, device)) return found;
+  }
   return staging_pools().take(nbytes, device, true);
+}
+
+}  // namespace
+
+staging_block try_acquire_staging(stream_call& call, std::size_t nbytes) {
+  return take_or_pin(call, nbytes, pinning::unless_far_ahead);
 }
 
 staging_block acquire_staging(stream_call& call, std::size_t nbytes) {
   if (auto found = try_acquire_staging(call, nbytes)) return found;
+  for (backoff waiting; call.timeline()->held_bytes() >= enough_ahead_bytes &&
+                        waiting.waited() < longest_wait_for_the_link;
+       waiting.pause()) {
+    if (auto found = try_acquire_staging(call, nbytes)) return found;
+  }
+  if (auto found = take_or_pin(call, nbytes, pinning::if_needed)) return found;
   const transfer own_work = transfer_access::at(call.record());
   for (backoff waiting;; waiting.pause()) {
     const bool drained = own_work.done();
@@ -130,7 +148,7 @@ staging_block acquire_staging(stream_call& call, std::size_t nbytes) {
 
 staging_block acquire_staging_at_once(stream_call& call, std::size_t nbytes) {
   if (nbytes <= staging_slab_bytes || call.capturing()) {
-    if (auto found = try_acquire_staging(call, nbytes)) return found;
+    if (auto found = take_or_pin(call, nbytes, pinning::if_needed)) return found;
   }
   block pinned = try_allocate_pinned(nbytes);
   return pinned ? staging_block{std::move(pinned)} : immortal<pageable_blocks>().make(nbytes);

@@ -13,8 +13,8 @@ struct staging_block {
   explicit operator bool() const noexcept { return static_cast<bool>(memory); }
 };
 
-/// Pinned memory within the budget, at most a slab of it, or nothing if the budget is used up.
-/// A graph keeps its blocks for good, so those are outside the budget.
+/// Pinned memory within the budget, at most a slab of it, or nothing if the budget is used up or
+/// the link may soon free some. A graph keeps its blocks for good, so those are outside the budget.
 [[nodiscard]] staging_block try_acquire_staging(stream_call& call, std::size_t nbytes);
 
 /// The same, but it waits. If the stream has drained and the budget is still used up, because

@@ -51,6 +51,7 @@ std::pair<stream_timeline::number, driver_result> stream_timeline::record(stream
   taken.state.store(event_state::being_recorded, std::memory_order_relaxed);
   taken.counted = counted;
   taken.what = std::move(what);
+  for (const block& each : taken.what.blocks) held_bytes_ += each.size();
   if (counted) count_pending();
   next_.store(which + 1, std::memory_order_release);
   lock.unlock();
@@ -114,6 +115,7 @@ void stream_timeline::retire(number which, driver_result outcome) {
         if (!is_quick(held)) slow_owners.push_back(std::move(held));
       }
       done.what.owners.clear();
+      for (const block& each : done.what.blocks) held_bytes_ -= each.size();
       done.what.blocks.clear();
       std::ranges::move(std::exchange(done.continuations, {}), std::back_inserter(continuations));
       finished += done.counted ? 1 : 0;

@@ -40,6 +40,11 @@ class stream_timeline : immovable {
   /// The event of this slot will come after all that is queued by now.
   [[nodiscard]] number next() const noexcept { return next_.load(std::memory_order_acquire); }
 
+  /// The size of the blocks that its slots hold.
+  [[nodiscard]] std::size_t held_bytes() const noexcept {
+    return held_bytes_.load(std::memory_order_relaxed);
+  }
+
   /// It takes the lock, so that a caller who then finds the poller awake has been seen.
   [[nodiscard]] std::optional<number> last_pending() {
     const std::scoped_lock lock{mutex_};
@@ -112,6 +117,7 @@ class stream_timeline : immovable {
   std::vector<std::unique_ptr<slot>> set_aside_;  // Their events were in use when their turn came.
   std::atomic<number> retired_{};
   std::atomic<number> next_{};
+  std::atomic<std::size_t> held_bytes_{};
   number failed_from_{std::numeric_limits<number>::max()};
   driver_result failure_{};
   std::atomic<bool> has_waits_{};
