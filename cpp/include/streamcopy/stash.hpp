@@ -47,8 +47,9 @@ class STREAMCOPY_API stash {
   [[nodiscard]] std::size_t host_nbytes() const noexcept;
   [[nodiscard]] std::size_t device_nbytes() const noexcept;
 
-  /// Waits for the copies that use its memory, and unpins that, which can wait for the GPU. If it is
-  /// only dropped, a graph has used it or a memory wait is pending, the memory goes to the cache.
+  /// Waits for the copies that use its memory, and unpins that, which can wait for the GPU. If it
+  /// is only dropped, a graph has used it or a memory wait is pending, the memory goes to the
+  /// cache.
   void close() const;
 
  private:

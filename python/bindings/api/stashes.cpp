@@ -65,7 +65,8 @@ py::object stash_leaves(py::handle srcs, py::handle stream, py::handle compress,
     if (compresses) views[i].cast_as = cast_type_of(each.type.dtype);
   }
   const py::object taken = current.start([&](core_arguments& terms) {
-    made.values = {views, terms.stream, {compresses, std::move(terms.held), terms.after, true, place}};
+    made.values = {
+        views, terms.stream, {compresses, std::move(terms.held), terms.after, true, place}};
     return made.values.taken();
   });
   current.make_producers_wait();
