@@ -26,7 +26,8 @@ def main(path: Path) -> None:
     safetensors.torch.save_file(snapshot.result(), path)
 
     served = build(torch.bfloat16)
-    sc.copy_tree(served.state_dict(), safetensors.torch.load_file(path), cast=True)
+    with sc.torch.fast_copies():
+        served.load_state_dict(safetensors.torch.load_file(path))
     assert all(torch.equal(each, expected[name]) for name, each in served.state_dict().items())
     print(f"{len(expected)} tensors saved as they were, and loaded again")
 
