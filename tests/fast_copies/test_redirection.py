@@ -4,6 +4,7 @@ PyTorch and CUDA's runtime, so this runs on the simulator too."""
 import ctypes
 import itertools
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,6 +59,8 @@ def address(array):
 
 
 def load(path, monkeypatch):
+    if "libtorch_cuda" in Path("/proc/self/maps").read_text():
+        pytest.skip("one library is redirected in a process, so run this file without PyTorch")
     function = ctypes.CDLL(path).copy
     function.argtypes = [*[ctypes.c_size_t] * 3, ctypes.c_int, ctypes.c_size_t]
     monkeypatch.setattr(torch_copies, "LIBRARY", path.name)

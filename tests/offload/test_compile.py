@@ -63,6 +63,10 @@ MODELS = {
 }
 
 
+as_one_graph = pytest.mark.skipif(torch.__version__ < "2.11", reason="needs a later compiler")
+
+
+@as_one_graph
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("how", ["its method", "torch.compile"])
 @pytest.mark.parametrize("name", MODELS)
@@ -98,6 +102,7 @@ def test_each_layer_compiles_as_one_graph(name, how, when):
     assert_same(run(model.to(DEVICE)), found[0])
 
 
+@as_one_graph
 def test_one_graph_for_the_whole_model_is_refused_with_the_way_out():
     torch.compiler.reset()
     model, resident, _ = twins(lambda: Model(3))

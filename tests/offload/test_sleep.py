@@ -278,6 +278,7 @@ def test_accelerates_optimizer_sleeps():
     assert run_script(script, ACCELERATE_LOG_LEVEL="error") == "host"
 
 
+@pytest.mark.skipif(DEVICE == "cpu" and torch.__version__ < "2.8", reason="its FSDP2 needs a GPU")
 def test_sharded_models_and_optimizers_sleep_whole(tmp_path):
     script = f"""
         import warnings
@@ -409,3 +410,15 @@ def test_containers_may_be_shared_and_cyclic():
 def test_anything_else_is_refused():
     with pytest.raises(TypeError, match="sleep got a dict"):
         sc.torch.sleep({})
+
+
+def test_garbage_keeps_no_memory_from_moving():
+    model = linears(2).to(DEVICE)
+    gc.disable()
+    try:
+        (cycle := [model[0].weight.untyped_storage()]).append(cycle)
+        del cycle
+        with sc.torch.sleep(model) as asleep:
+            assert asleep.host_nbytes == sum(each.nbytes for each in model.parameters())
+    finally:
+        gc.enable()

@@ -16,6 +16,8 @@ def run_code(code, folder):
             pytest.skip("RMM needs a real GPU")
     if "async_stager" in code:
         pytest.importorskip("torch", "2.9", reason="needs PyTorch's async_stager")
+    if "torch.offload(" in code and "requires_grad_(False)" in code:
+        pytest.importorskip("torch", "2.8", reason="training an offloaded model needs PyTorch 2.8")
     (folder / "program.py").write_text(code)
     result = run("program.py", cwd=folder)
     assert result.returncode == 0, result.stderr

@@ -3,6 +3,7 @@
 A tensor changes by one assignment, once its values are safe in the new place.
 """
 
+import gc
 import warnings
 from collections.abc import Iterable
 from functools import partial
@@ -20,6 +21,8 @@ from streamcopy.torch._watching import mark_of, unwatch, watch, watch_wrappers
 def without_other_holders(storages: list[Storage], where: str) -> list[Storage]:
     """Those whose tensors can all be found. It warns of the rest, which have to stay."""
     add_other_tensors(storages)
+    if any(each.has_other_holders for each in storages):
+        gc.collect()  # Garbage may hold one, as it does after `torch.save` in some versions.
     if nbytes := sum(each.bytes.nbytes for each in storages if each.has_other_holders):
         warnings.warn(
             f"{nbytes} bytes stay on the {where}, since something other than a tensor in Python "
