@@ -73,7 +73,8 @@ as_one_graph = pytest.mark.skipif(torch.__version__ < "2.11", reason="needs a la
 def test_each_layer_compiles_as_one_graph(name, how, when):
     def backend(graph, inputs):
         graphs.append(graph)
-        return torch._inductor.compile(graph, inputs) if DEVICE == "cuda" else graph
+        options = {"deterministic": True}  # Or timings choose the order of a reduction's sum.
+        return torch._inductor.compile(graph, inputs, options) if DEVICE == "cuda" else graph
 
     def compile_layers(layers):
         for i, each in enumerate(layers):
