@@ -2,7 +2,7 @@
 
 #include "support/cpus.hpp"
 
-#include <streamcopy/transfer.hpp>
+#include <streamcopy/detail/hooks.hpp>
 
 #include <pthread.h>
 #include <sys/syscall.h>
